@@ -1,0 +1,3 @@
+/* Named by cudnnGetProperty, which is not bound. */
+#pragma once
+typedef int libraryPropertyType;

@@ -1,0 +1,177 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use cudnn_sys::{cudnnBackendBehaviorNote_t, cudnnBackendKnobType_t, cudnnBackendNumericalNote_t};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::descriptor::{Descriptor, attr, kind};
+use crate::error::require;
+use crate::{BehaviorNote, EngineConfig, Error, Graph, KnobType, NumericalNote, PlanTag, Result};
+
+/// What cuDNN says about an engine.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notes {
+    /// What affects its results.
+    pub numerical: Vec<NumericalNote>,
+    /// What affects how it is used.
+    pub behavior: Vec<BehaviorNote>,
+}
+
+impl Notes {
+    /// Whether it carries a numerical note.
+    pub fn has(&self, note: NumericalNote) -> bool {
+        self.numerical.contains(&note)
+    }
+
+    /// Whether building its plans compiles a kernel.
+    pub fn compiles_at_run_time(&self) -> bool {
+        self.behavior.contains(&BehaviorNote::RUNTIME_COMPILATION)
+    }
+
+    /// The names of the numerical notes, then of the behaviour notes.
+    pub fn names(&self) -> Vec<String> {
+        let numerical = self.numerical.iter().map(ToString::to_string);
+        numerical.chain(self.behavior.iter().map(ToString::to_string)).collect()
+    }
+
+    pub(crate) fn of(engine: &Descriptor) -> Result<Self> {
+        let numerical = engine.get_all::<cudnnBackendNumericalNote_t>(attr!(ENGINE_NUMERICAL_NOTE))?;
+        let behavior = engine.get_all::<cudnnBackendBehaviorNote_t>(attr!(ENGINE_BEHAVIOR_NOTE))?;
+        Ok(Notes {
+            numerical: numerical.iter().map(|note| NumericalNote(note.0)).collect(),
+            behavior: behavior.iter().map(|note| BehaviorNote(note.0)).collect(),
+        })
+    }
+}
+
+/// One tuning parameter of an engine, and its range. cuDNN refuses many combinations in range.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Knob {
+    /// Which parameter.
+    pub kind: KnobType,
+    /// The least value.
+    pub min: i64,
+    /// The greatest value.
+    pub max: i64,
+    /// The distance between values, at least 1.
+    pub step: i64,
+}
+
+impl Knob {
+    /// Every value, in rising order.
+    pub fn values(&self) -> impl Iterator<Item = i64> + Clone + use<> {
+        (self.min..=self.max).step_by(self.step as usize)
+    }
+
+    /// Whether `value` is one of them.
+    pub fn allows(&self, value: i64) -> bool {
+        (self.min..=self.max).contains(&value) && (value - self.min) % self.step == 0
+    }
+}
+
+impl fmt::Display for Knob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}(k{})={}..{}", self.kind, self.kind.0, self.min, self.max)?;
+        if self.step > 1 { write!(f, "/{}", self.step) } else { Ok(()) }
+    }
+}
+
+/// One family of kernels that accepts a graph. With its knobs set it becomes an [`EngineConfig`].
+#[derive(Debug, Clone)]
+pub struct Engine {
+    descriptor: Arc<Descriptor>,
+    graph: Graph,
+    index: u32,
+    notes: Notes,
+    knobs: Vec<Knob>,
+}
+
+impl Graph {
+    /// How many global indices there are for this kind of graph. Most refuse any given graph.
+    pub fn engine_count(&self) -> Result<u32> {
+        Ok(self.descriptor().get::<i64>(attr!(OPERATIONGRAPH_ENGINE_GLOBAL_COUNT))? as u32)
+    }
+
+    /// The engine with a global index, or cuDNN's reason for refusing it.
+    pub fn engine(&self, index: u32) -> Result<Engine> {
+        let count = self.engine_count()?;
+        require!(index < count, "there is no engine {index}: this graph has {count}, from 0");
+        let target = self.target();
+        let descriptor = Descriptor::new(target.cudnn(), kind!(ENGINE), index)?
+            .link(attr!(ENGINE_OPERATION_GRAPH), &[self.descriptor()])?
+            .set(attr!(ENGINE_GLOBAL_INDEX), &[i64::from(index)])?;
+        target.in_turn(|| {
+            let descriptor = target.attach(descriptor, None, Some(attr!(ENGINE_DEVICEPROP)))?.finalize()?;
+            let knobs = descriptor.get_descriptors(attr!(ENGINE_KNOB_INFO), kind!(KNOB_INFO))?;
+            let knobs = knobs.iter().map(|info| read_knob(info)).try_collect()?;
+            Ok(Engine { notes: Notes::of(&descriptor)?, descriptor, graph: self.clone(), index, knobs })
+        })
+    }
+
+    /// Every engine that accepts this graph.
+    pub fn engines(&self) -> Result<Vec<Engine>> {
+        // Without a driver, run-time compiled engines fail in other ways than by refusing.
+        let declined = |error: &Error| error.is_refusal() || self.target().handle().is_none();
+        let engines = (0..self.engine_count()?).map(|index| self.engine(index));
+        engines.filter(|engine| !engine.as_ref().is_err_and(declined)).collect()
+    }
+}
+
+fn read_knob(info: &Descriptor) -> Result<Knob> {
+    Ok(Knob {
+        kind: KnobType(info.get::<cudnnBackendKnobType_t>(attr!(KNOB_INFO_TYPE))?.0),
+        min: info.get(attr!(KNOB_INFO_MINIMUM_VALUE))?,
+        max: info.get(attr!(KNOB_INFO_MAXIMUM_VALUE))?,
+        step: info.get::<i64>(attr!(KNOB_INFO_STRIDE))?.max(1),
+    })
+}
+
+impl Engine {
+    /// Its global index.
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    /// Its notes.
+    pub fn notes(&self) -> &Notes {
+        &self.notes
+    }
+
+    /// Its knobs and their ranges.
+    pub fn knobs(&self) -> &[Knob] {
+        &self.knobs
+    }
+
+    /// Sets some knobs, and leaves the rest to cuDNN. A value out of range is [`Error::Invalid`].
+    pub fn config(&self, knobs: impl IntoIterator<Item = (KnobType, i64)>) -> Result<EngineConfig> {
+        let knobs: BTreeMap<_, _> = knobs.into_iter().collect();
+        for (&kind, &value) in &knobs {
+            require!(
+                self.knobs.iter().any(|knob| knob.kind == kind && knob.allows(value)),
+                "engine {} does not allow {kind}={value}; its knobs are: {}",
+                self.index,
+                if self.knobs.is_empty() { "none".into() } else { self.knobs.iter().join(", ") }
+            );
+        }
+        let (target, operations) = (self.graph.target(), self.graph.tag().to_owned());
+        let choice = |(kind, value): (&KnobType, &i64)| {
+            Descriptor::new(target.cudnn(), kind!(KNOB_CHOICE), kind)?
+                .set(attr!(KNOB_CHOICE_KNOB_TYPE), &[cudnnBackendKnobType_t(kind.0)])?
+                .set(attr!(KNOB_CHOICE_KNOB_VALUE), &[*value])?
+                .finalize()
+        };
+        let choices: Vec<_> = knobs.iter().map(choice).try_collect()?;
+        let tag = PlanTag { operations, engine: self.index, knobs };
+
+        let mut descriptor = Descriptor::new(target.cudnn(), kind!(ENGINECFG), &tag)?
+            .link(attr!(ENGINECFG_ENGINE), &[&self.descriptor])?;
+        if !choices.is_empty() {
+            descriptor = descriptor.link(attr!(ENGINECFG_KNOB_CHOICES), &choices.iter().collect_vec())?;
+        }
+        let descriptor = target.in_turn(|| descriptor.finalize())?;
+        Ok(EngineConfig { descriptor, graph: self.graph.clone(), tag, notes: self.notes.clone() })
+    }
+}

@@ -1,0 +1,203 @@
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+
+use crate::errata::{Errata, Subject};
+use crate::{BehaviorNote, DataType, EngineConfig, Error, Graph, Notes, NumericalNote, Plan, PlanTag};
+
+/// Why a config did not become a usable plan.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Rejection {
+    /// A note, or the caller's own test, ruled it out.
+    #[error("{0}")]
+    Filtered(String),
+    /// It needs more workspace than allowed.
+    #[error("needs {needed} bytes of workspace, over the limit of {limit}")]
+    Workspace {
+        /// What the plan asked for.
+        needed: u64,
+        /// What the filter allows.
+        limit: u64,
+    },
+    /// An errata rule, named here, blocks it.
+    #[error("blocked by {0}")]
+    Blocked(String),
+    /// cuDNN declined to build it.
+    #[error(transparent)]
+    NotSupported(Error),
+    /// Building it failed in a way that points to a fault.
+    #[error(transparent)]
+    Failed(Error),
+}
+
+/// A config, and what became of it.
+#[derive(Debug, Clone)]
+pub struct Candidate {
+    /// Its name.
+    pub tag: PlanTag,
+    /// Its engine's notes.
+    pub notes: Notes,
+    /// The plan, or why there is none.
+    pub plan: Result<Plan, Rejection>,
+}
+
+impl Candidate {
+    /// Pairs a config with its outcome.
+    pub fn new(config: &EngineConfig, plan: Result<Plan, Rejection>) -> Self {
+        Candidate { tag: config.tag().clone(), notes: config.notes().clone(), plan }
+    }
+}
+
+impl From<Plan> for Candidate {
+    fn from(plan: Plan) -> Self {
+        Candidate { tag: plan.tag().clone(), notes: plan.notes().clone(), plan: Ok(plan) }
+    }
+}
+
+/// Configs in the order offered, rejected ones included, so that no refusal is lost.
+#[derive(Debug, Clone, Default)]
+pub struct Candidates(pub Vec<Candidate>);
+
+impl Candidates {
+    /// The usable plans, in order.
+    pub fn plans(&self) -> Vec<Plan> {
+        self.0.iter().filter_map(|candidate| candidate.plan.clone().ok()).collect()
+    }
+}
+
+impl<C: Into<Candidate>> FromIterator<C> for Candidates {
+    fn from_iter<I: IntoIterator<Item = C>>(candidates: I) -> Self {
+        Candidates(candidates.into_iter().map(Into::into).collect())
+    }
+}
+
+/// Which plans the caller accepts. A new filter accepts all.
+#[derive(Debug, Clone, Default)]
+pub struct PlanFilter {
+    numerical: BTreeSet<NumericalNote>,
+    behavior: BTreeSet<BehaviorNote>,
+    no_tf32: bool,
+    max_workspace: Option<u64>,
+    errata: Errata,
+}
+
+impl PlanFilter {
+    /// A filter that accepts every plan.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Rejects engines with a numerical note, such as `NONDETERMINISTIC`.
+    pub fn without(mut self, note: NumericalNote) -> Self {
+        self.numerical.insert(note);
+        self
+    }
+
+    /// Rejects engines with a behaviour note, such as `RUNTIME_COMPILATION`.
+    pub fn without_behavior(mut self, note: BehaviorNote) -> Self {
+        self.behavior.insert(note);
+        self
+    }
+
+    /// Rejects engines that would round f32 inputs to TF32 or less. Other types are unaffected.
+    pub fn without_tf32(self) -> Self {
+        PlanFilter { no_tf32: true, ..self }
+    }
+
+    /// Rejects plans that need more workspace. Of two limits the lower holds.
+    pub fn max_workspace(self, bytes: u64) -> Self {
+        PlanFilter { max_workspace: Some(bytes.min(self.max_workspace.unwrap_or(bytes))), ..self }
+    }
+
+    /// Rejects what these errata block, in place of any given before.
+    pub fn with_errata(self, errata: Errata) -> Self {
+        PlanFilter { errata, ..self }
+    }
+
+    /// The errata that it applies.
+    pub fn errata(&self) -> &Errata {
+        &self.errata
+    }
+
+    /// The workspace limit, if there is one.
+    pub fn workspace_limit(&self) -> Option<u64> {
+        self.max_workspace
+    }
+
+    /// Builds one config, unless its notes or the errata rule it out first.
+    pub fn build(&self, config: &EngineConfig) -> Candidate {
+        self.build_with(config, EngineConfig::build)
+    }
+
+    /// Like [`Self::build`], where `build` makes the plan: on another thread's handle, say.
+    pub fn build_with(
+        &self,
+        config: &EngineConfig,
+        build: impl FnOnce(&EngineConfig) -> crate::Result<Plan>,
+    ) -> Candidate {
+        let plan = self.screen(config.graph(), config.tag(), config.notes()).and_then(|()| {
+            let plan = build(config).map_err(|error| Rejection::of(error, config.graph()))?;
+            self.admit(plan)
+        });
+        Candidate::new(config, plan)
+    }
+
+    /// Builds every config.
+    pub fn build_all(&self, configs: &[EngineConfig]) -> Candidates {
+        configs.iter().map(|config| self.build(config)).collect()
+    }
+
+    /// Builds configs in order until one is usable.
+    pub fn build_first(&self, configs: &[EngineConfig]) -> Candidates {
+        let candidates = configs.iter().map(|config| self.build(config));
+        candidates.take_while_inclusive(|candidate| candidate.plan.is_err()).collect()
+    }
+
+    /// Tests a plan that was built or loaded some other way.
+    pub fn admit(&self, plan: Plan) -> Result<Plan, Rejection> {
+        self.screen(plan.graph(), plan.tag(), plan.notes())?;
+        match (plan.workspace_bytes(), self.max_workspace) {
+            (needed, Some(limit)) if needed > limit => Err(Rejection::Workspace { needed, limit }),
+            _ => Ok(plan),
+        }
+    }
+
+    fn screen(&self, graph: &Graph, tag: &PlanTag, notes: &Notes) -> Result<(), Rejection> {
+        if let Some(rule) = self.errata.blocks(&Subject::of(graph, tag)) {
+            return Err(Rejection::Blocked(rule.to_string()));
+        }
+        let numerical = notes.numerical.iter().filter(|note| self.numerical.contains(note));
+        let behavior = notes.behavior.iter().filter(|note| self.behavior.contains(note));
+        let excluded = numerical.map(ToString::to_string).chain(behavior.map(ToString::to_string));
+        if let Some(note) = excluded.into_iter().next() {
+            return Err(Rejection::Filtered(format!("has the note {note}")));
+        }
+        let is_f32 = graph.tensors().first().is_some_and(|t| t.spec.dtype() == DataType::F32);
+        let rounds = [NumericalNote::TENSOR_CORE, NumericalNote::DOWN_CONVERT_INPUTS];
+        match rounds.into_iter().find(|&note| self.no_tf32 && is_f32 && notes.has(note)) {
+            Some(note) => Err(Rejection::Filtered(format!("rounds f32 inputs to TF32 ({note})"))),
+            None => Ok(()),
+        }
+    }
+
+    /// The part of a cache key that stands for this filter. Errata are applied to each hit instead.
+    pub(crate) fn key(&self) -> String {
+        format!(
+            "numerical={} behavior={} tf32={} workspace={}",
+            self.numerical.iter().map(|note| note.0).join(","),
+            self.behavior.iter().map(|note| note.0).join(","),
+            !self.no_tf32,
+            self.max_workspace.map_or("any".to_owned(), |bytes| bytes.to_string()),
+        )
+    }
+}
+
+impl Rejection {
+    /// Sorts an error from building one of `graph`'s configs into a refusal or a fault.
+    pub fn of(error: Error, graph: &Graph) -> Self {
+        // Without a driver, run-time compiled engines fail in other ways than by refusing.
+        let declined = error.is_refusal() || graph.target().handle().is_none();
+        if declined { Rejection::NotSupported(error) } else { Rejection::Failed(error) }
+    }
+}

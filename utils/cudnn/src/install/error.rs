@@ -1,0 +1,51 @@
+use std::path::PathBuf;
+
+/// Why a folder is not a usable cuDNN 9. cuDNN itself aborts or crashes on most of these.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum InstallError {
+    /// The folder holds no cuDNN.
+    #[error("no libcudnn.so.9 in {}", .0.display())]
+    Missing(PathBuf),
+    /// The folder holds only another major version.
+    #[error("{} is not cuDNN 9", .0.display())]
+    WrongMajor(PathBuf),
+    /// A sub-library is absent.
+    #[error("{} is missing", .0.display())]
+    Incomplete(PathBuf),
+    /// A library is cut short or is no library at all.
+    #[error("{} is damaged: {detail}", file.display())]
+    Corrupt {
+        /// The library.
+        file: PathBuf,
+        /// The evidence.
+        detail: String,
+    },
+    /// Libraries of two cuDNN versions met.
+    #[error("{} is from another cuDNN than the rest: {detail}", file.display())]
+    Mixed {
+        /// The library that does not fit.
+        file: PathBuf,
+        /// The evidence.
+        detail: String,
+    },
+    /// The cuBLASLt for this cuDNN's CUDA cannot be loaded.
+    #[error("cuDNN needs {name}, which cannot be loaded: {detail}")]
+    CublasLtMissing {
+        /// Such as `libcublasLt.so.13`.
+        name: String,
+        /// The loader's message.
+        detail: String,
+    },
+    /// A system library that cuDNN links to, such as zlib, cannot be loaded.
+    #[error("{} needs a library that cannot be loaded: {detail}", file.display())]
+    Dependency {
+        /// The cuDNN library that needs it.
+        file: PathBuf,
+        /// The loader's message, which names the dependency.
+        detail: String,
+    },
+    /// A process can hold one cuDNN only, and it has this one.
+    #[error("this process already uses the cuDNN in {}", .0.display())]
+    AlreadyOpen(PathBuf),
+}

@@ -1,0 +1,123 @@
+use std::ffi::CStr;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use cudnn_sys::{Api, cudnnStatus_t};
+use itertools::Itertools;
+
+use crate::install::{self, Loaded};
+use crate::{Build, Error, InstallError, Result, Status, Version};
+
+/// One validated cuDNN 9. It cannot be unloaded, so a process has at most one.
+#[derive(Clone, Copy)]
+pub struct Cudnn(&'static Opened);
+
+struct Opened {
+    folder: PathBuf,
+    loaded: Loaded,
+}
+
+impl Cudnn {
+    /// Opens the cuDNN whose libraries are in `folder`, with its cuBLASLt and NVRTC.
+    ///
+    /// A missing, cut or mixed library is an [`InstallError`]. Opening the same folder again is free.
+    pub fn open(folder: &Path) -> Result<Self, InstallError> {
+        Self::open_with(folder, Vec::new)
+    }
+
+    /// Like [`Self::open`]. `elsewhere` gives more folders to search for cuBLASLt and NVRTC, and is
+    /// called only if one is neither beside cuDNN nor on the loader's path.
+    pub fn open_with(
+        folder: &Path,
+        elsewhere: impl Fn() -> Vec<PathBuf>,
+    ) -> Result<Self, InstallError> {
+        static OPEN: Mutex<Option<Cudnn>> = Mutex::new(None);
+        let folder = absolute(folder)?;
+        let mut open = OPEN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        match *open {
+            Some(cudnn) if cudnn.folder() == folder => Ok(cudnn),
+            Some(cudnn) => Err(InstallError::AlreadyOpen(cudnn.folder().to_owned())),
+            None => {
+                let loaded = install::load(&folder, &elsewhere)?;
+                Ok(*open.insert(Cudnn(Box::leak(Box::new(Opened { folder, loaded })))))
+            }
+        }
+    }
+
+    /// Reads an install's version without validating the rest.
+    ///
+    /// This loads one of its libraries for good. To compare installs, call it in child processes.
+    pub fn identify(folder: &Path) -> Result<Build, InstallError> {
+        install::identify(&absolute(folder)?)
+    }
+
+    /// The version, and the CUDA that it was built for.
+    pub fn build(&self) -> Build {
+        self.0.loaded.build
+    }
+
+    /// Short for `build().version`.
+    pub fn version(&self) -> Version {
+        self.build().version
+    }
+
+    /// The folder that the libraries came from.
+    pub fn folder(&self) -> &'static Path {
+        &self.0.folder
+    }
+
+    /// The NVRTC that was loaded. Without one, cuDNN offers no run-time compiled engine.
+    pub fn nvrtc(&self) -> Option<&'static Path> {
+        self.0.loaded.nvrtc.as_deref()
+    }
+
+    /// The raw functions.
+    pub fn api(&self) -> &'static Api {
+        &self.0.loaded.api
+    }
+
+    /// Turns a status into a result, with this thread's last error text.
+    pub(crate) fn check(&self, status: cudnnStatus_t, call: impl fmt::Display) -> Result<()> {
+        if status == cudnnStatus_t::CUDNN_STATUS_SUCCESS {
+            return Ok(());
+        }
+        let mut text = [0u8; 4096];
+        if let Ok(last_error) = self.api().cudnnGetLastErrorString {
+            // SAFETY: cuDNN writes at most the length given, which leaves a final NUL.
+            unsafe { last_error(text.as_mut_ptr().cast(), text.len() - 1) };
+        }
+        let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+        let detail = text.split_whitespace().join(" ");
+        Err(Error::Cudnn { call: call.to_string(), status: Status(status.0), detail })
+    }
+}
+
+fn absolute(folder: &Path) -> Result<PathBuf, InstallError> {
+    folder.canonicalize().map_err(|_| InstallError::Missing(folder.to_owned()))
+}
+
+impl fmt::Debug for Cudnn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", self.build(), self.folder().display())
+    }
+}
+
+/// The raw function, or `NotSupported` where this cuDNN lacks it.
+macro_rules! function {
+    ($api:expr, $name:ident) => {
+        *$api.$name.as_ref().map_err(|_| {
+            $crate::Error::NotSupported(concat!("this cuDNN has no ", stringify!($name)).into())
+        })?
+    };
+}
+
+/// Calls a raw function and checks its status. The caller supplies the `unsafe` block.
+macro_rules! call {
+    ($cudnn:expr, $name:ident($($argument:expr),* $(,)?)) => {{
+        tracing::trace!("{}", stringify!($name));
+        let function = $crate::library::function!($cudnn.api(), $name);
+        $cudnn.check(function($($argument),*), stringify!($name))
+    }};
+}
+pub(crate) use {call, function};

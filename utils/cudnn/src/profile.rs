@@ -1,0 +1,110 @@
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use crate::descriptor::{Descriptor, attr, kind};
+use crate::error::require;
+use crate::{Cudnn, Error, Handle, Result};
+
+/// cuDNN's heuristics divide by several of these.
+const POSITIVE: [&str; 14] = [
+    "deviceVer",
+    "driverVer",
+    "multiProcessorCount",
+    "warpSize",
+    "regsPerBlock",
+    "maxRegistersPerSM",
+    "maxCtasPerSM",
+    "maxThreadsPerBlock",
+    "maxThreadsPerSM",
+    "maxSharedMemoryPerBlock",
+    "maxSharedMemoryPerBlockOptin",
+    "smClockRateKHz",
+    "memClockRateKHz",
+    "l2CacheSize",
+];
+
+/// cuDNN 9.29 requires these, and 9.19 does not write them.
+const ADDED_LATER: [&str; 3] = ["smCountOrigin", "oversizedSharedMemoryPerBlock", "memoryBusWidth"];
+
+/// cuDNN's description of a GPU. With one, cuDNN plans for that GPU on a machine that has none.
+#[derive(Debug, Clone)]
+pub struct DeviceProfile {
+    cudnn: Cudnn,
+    fields: Arc<Map<String, Value>>,
+    pub(crate) descriptor: Arc<Descriptor>,
+}
+
+impl DeviceProfile {
+    /// Reads the JSON that [`Self::to_json`] or cuDNN itself wrote.
+    pub fn from_json(cudnn: Cudnn, json: &str) -> Result<Self> {
+        let mut fields: Map<String, Value> = serde_json::from_str(json)
+            .map_err(|error| Error::Invalid(format!("not a device profile ({error})")))?;
+        let has_name = fields.get("deviceName").is_some_and(Value::is_string);
+        require!(has_name, "not a device profile: it has no deviceName");
+        for key in POSITIVE.into_iter().chain(["totalGlobalMem"]) {
+            let limit = if key == "totalGlobalMem" { i64::MAX } else { i32::MAX.into() };
+            let value = fields.get(key).and_then(Value::as_i64).unwrap_or(0);
+            require!((1..=limit).contains(&value), "the profile's {key} must be from 1 to {limit}");
+        }
+        for key in ADDED_LATER {
+            fields.entry(key).or_insert(0.into());
+        }
+        let descriptor = Descriptor::new(cudnn, kind!(DEVICEPROP), "")?
+            .set_text(attr!(DEVICEPROP_JSON_REPRESENTATION), &Value::from(fields.clone()).to_string())
+            .and_then(Descriptor::finalize)
+            .map_err(|error| Error::Invalid(format!("cuDNN refuses the profile: {error}")))?;
+        Ok(DeviceProfile { cudnn, fields: Arc::new(fields), descriptor })
+    }
+
+    /// Reads a profile from a file.
+    pub fn load(cudnn: Cudnn, path: &Path) -> Result<Self> {
+        let json = files::read_text(path)?;
+        Self::from_json(cudnn, &json).map_err(|error| files::Error::new(path, error).into())
+    }
+
+    /// Describes the GPU behind a handle.
+    pub fn of(handle: &Handle) -> Result<Self> {
+        let descriptor = handle.with_raw(|raw| {
+            Descriptor::new(handle.cudnn(), kind!(DEVICEPROP), "")?
+                .set(attr!(DEVICEPROP_HANDLE), &[raw])?
+                .finalize()
+        })?;
+        Self::from_json(handle.cudnn(), &descriptor.get_text(attr!(DEVICEPROP_JSON_REPRESENTATION))?)
+    }
+
+    /// The profile in cuDNN's own format.
+    pub fn to_json(&self) -> String {
+        format!("{:#}\n", Value::from((*self.fields).clone()))
+    }
+
+    /// The library that plans for it.
+    pub fn cudnn(&self) -> Cudnn {
+        self.cudnn
+    }
+
+    /// The GPU's model.
+    pub fn name(&self) -> &str {
+        self.fields["deviceName"].as_str().unwrap_or_default()
+    }
+
+    /// The compute capability: 90 is sm_90.
+    pub fn arch(&self) -> u32 {
+        self.number("deviceVer") as u32 / 10
+    }
+
+    /// Streaming multiprocessors.
+    pub fn sm_count(&self) -> u32 {
+        self.number("multiProcessorCount") as u32
+    }
+
+    /// Bytes of device memory.
+    pub fn memory(&self) -> u64 {
+        self.number("totalGlobalMem")
+    }
+
+    fn number(&self, key: &str) -> u64 {
+        self.fields[key].as_u64().unwrap_or_default()
+    }
+}

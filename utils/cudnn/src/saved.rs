@@ -1,0 +1,177 @@
+//! Configs and plans as files.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::descriptor::attr;
+use crate::error::require;
+use crate::{Error, Graph, Notes, Plan, PlanTag, Result, Target, Version};
+
+const CONFIG: files::Format = files::Format { name: "cudnn-samples config", version: 1 };
+const PLAN: files::Format = files::Format { name: "cudnn-samples plan", version: 1 };
+
+/// The GPU model and cuDNN that something was planned for.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Origin {
+    /// The GPU's model.
+    pub device: String,
+    /// Its compute capability.
+    pub arch: u32,
+    /// Its SM count, which tells a partition from the whole card.
+    pub sm_count: u32,
+    /// Whether it was a device profile and not a real GPU.
+    pub profile: bool,
+    /// cuDNN's version.
+    pub cudnn_version: Version,
+    /// The major version of CUDA that cuDNN was built for.
+    pub cuda_major: u32,
+}
+
+impl Origin {
+    /// Describes a target.
+    pub fn of(target: &Target) -> Self {
+        Origin {
+            device: target.name().to_owned(),
+            arch: target.arch(),
+            sm_count: target.sm_count(),
+            profile: target.handle().is_none(),
+            cudnn_version: target.cudnn().version(),
+            cuda_major: target.cudnn().build().cuda_major(),
+        }
+    }
+
+    /// A sentence naming both, if `here` is anything else.
+    pub fn difference(&self, here: &Origin) -> Option<String> {
+        (self != here).then(|| format!("it was made for {self}, and this is {here}"))
+    }
+
+    /// Stored cache keys depend on this text staying as it is.
+    pub(crate) fn key(&self) -> String {
+        let Origin { device, arch, sm_count, profile, cudnn_version, cuda_major } = self;
+        let kind = if *profile { "profile" } else { "gpu" };
+        format!("{kind} {device} sm_{arch} x{sm_count} | cudnn {} cu{cuda_major}", cudnn_version.0)
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Origin { device, arch, sm_count, profile, cudnn_version, cuda_major } = self;
+        let kind = if *profile { "a profile of " } else { "" };
+        write!(f, "{kind}{device} (sm_{arch}, {sm_count} SMs)")?;
+        write!(f, " with cuDNN {cudnn_version} for CUDA {cuda_major}")
+    }
+}
+
+/// An engine and its knobs, with where they were chosen. Elsewhere they may mean something else.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SavedConfig {
+    /// Pass this to [`Graph::config`].
+    pub tag: PlanTag,
+    /// The key of the graph that it was chosen for.
+    pub graph: String,
+    /// The GPU and cuDNN that it was chosen on.
+    #[serde(flatten)]
+    pub origin: Origin,
+}
+
+impl SavedConfig {
+    /// Describes the config behind a plan.
+    pub fn of(plan: &Plan) -> Self {
+        let (graph, origin) = (plan.graph().key().to_owned(), Origin::of(plan.graph().target()));
+        SavedConfig { tag: plan.tag().clone(), graph, origin }
+    }
+
+    /// Reads a config file.
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(CONFIG.read(path)?)
+    }
+
+    /// Writes a config file, atomically.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        Ok(CONFIG.write(path, self)?)
+    }
+
+    /// How `graph` and its target differ from what this was chosen for, if they do.
+    pub fn difference(&self, graph: &Graph) -> Option<String> {
+        let other_graph = || "it was made for another problem".to_owned();
+        let other_origin = self.origin.difference(&Origin::of(graph.target()));
+        other_origin.or_else(|| (self.graph != graph.key()).then(other_graph))
+    }
+}
+
+/// A built plan with its compiled kernels. Loading it skips heuristics and compilation.
+///
+/// The checksum finds damage, not tampering. A plan holds code: load only files that you trust.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SavedPlan {
+    #[serde(flatten)]
+    config: SavedConfig,
+    notes: Notes,
+    sha256: String,
+    cudnn_json: String,
+}
+
+impl SavedPlan {
+    /// Asks cuDNN to serialise a plan.
+    pub fn of(plan: &Plan) -> Result<Self> {
+        let serialise = || plan.0.descriptor.get_text(attr!(EXECUTION_PLAN_JSON_REPRESENTATION));
+        let mut saved = SavedPlan {
+            config: SavedConfig::of(plan),
+            notes: plan.notes().clone(),
+            sha256: String::new(),
+            cudnn_json: plan.graph().target().in_turn(serialise)?,
+        };
+        saved.sha256 = saved.checksum();
+        Ok(saved)
+    }
+
+    /// Reads a plan file, and refuses a damaged one.
+    pub fn read(path: &Path) -> Result<Self> {
+        let saved: SavedPlan = PLAN.read(path)?;
+        saved.verify().map_err(|error| files::Error::new(path, error))?;
+        Ok(saved)
+    }
+
+    /// Writes a plan file, atomically.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        Ok(PLAN.write(path, self)?)
+    }
+
+    /// Its tag, and what it was built for.
+    pub fn config(&self) -> &SavedConfig {
+        &self.config
+    }
+
+    /// Turns it back into a plan of `graph`.
+    ///
+    /// One from another graph, GPU or cuDNN is [`Error::Invalid`], and cuDNN never sees it.
+    pub fn load(&self, graph: &Graph) -> Result<Plan> {
+        self.verify()?;
+        if let Some(difference) = self.config.difference(graph) {
+            return Err(Error::Invalid(format!("the saved plan cannot run here: {difference}")));
+        }
+        Plan::finalize(graph, graph.target(), &self.config.tag, &self.notes, |plan| {
+            plan.set_text(attr!(EXECUTION_PLAN_JSON_REPRESENTATION), &self.cudnn_json)
+        })
+    }
+
+    fn verify(&self) -> Result<()> {
+        let intact = self.sha256.eq_ignore_ascii_case(&self.checksum());
+        require!(intact, "the saved plan is damaged: its checksum does not match");
+        Ok(())
+    }
+
+    /// Covers the description too: an edited graph key would let buffers of the wrong size through.
+    fn checksum(&self) -> String {
+        let SavedConfig { tag, graph, origin } = &self.config;
+        let numerical: Vec<_> = self.notes.numerical.iter().map(|note| note.0).collect();
+        let behavior: Vec<_> = self.notes.behavior.iter().map(|note| note.0).collect();
+        let head = format!("{tag}\n{graph}\n{}\n{numerical:?}\n{behavior:?}\n", origin.key());
+        hex::encode(Sha256::new().chain_update(head).chain_update(&self.cudnn_json).finalize())
+    }
+}

@@ -1,0 +1,215 @@
+use cudnn_sys::cudnnDataType_t as Raw;
+
+use crate::Result;
+use crate::descriptor::Named;
+use crate::error::require;
+
+/// The type of a tensor's elements.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DataType {
+    /// IEEE double precision.
+    F64,
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    Bf16,
+    /// FP8 with four exponent and three fraction bits.
+    F8E4M3,
+    /// Signed 8-bit integers.
+    I8,
+    /// Signed 32-bit integers.
+    I32,
+}
+
+impl DataType {
+    /// The size of one element.
+    pub fn bytes(self) -> u64 {
+        match self {
+            DataType::F64 => 8,
+            DataType::F32 | DataType::I32 => 4,
+            DataType::F16 | DataType::Bf16 => 2,
+            DataType::F8E4M3 | DataType::I8 => 1,
+        }
+    }
+
+    pub(crate) fn raw(self) -> Named<Raw> {
+        match self {
+            DataType::F64 => Named(Raw::CUDNN_DATA_DOUBLE, "DOUBLE"),
+            DataType::F32 => Named(Raw::CUDNN_DATA_FLOAT, "FLOAT"),
+            DataType::F16 => Named(Raw::CUDNN_DATA_HALF, "HALF"),
+            DataType::Bf16 => Named(Raw::CUDNN_DATA_BFLOAT16, "BFLOAT16"),
+            DataType::F8E4M3 => Named(Raw::CUDNN_DATA_FP8_E4M3, "FP8_E4M3"),
+            DataType::I8 => Named(Raw::CUDNN_DATA_INT8, "INT8"),
+            DataType::I32 => Named(Raw::CUDNN_DATA_INT32, "INT32"),
+        }
+    }
+
+    /// The type that pointwise operations and virtual tensors use.
+    pub(crate) fn intermediate(self) -> DataType {
+        if self == DataType::F64 { DataType::F64 } else { DataType::F32 }
+    }
+
+    /// The type that a convolution sums in.
+    pub(crate) fn accumulator(self) -> DataType {
+        if self == DataType::I8 { DataType::I32 } else { self.intermediate() }
+    }
+}
+
+/// The order of a packed tensor in memory. Dimensions are always given as N, C, spatial sizes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Layout {
+    /// NCHW, at any rank.
+    ChannelsFirst,
+    /// NHWC, at any rank.
+    ChannelsLast,
+    /// `[N][C/V][H][W][V]`, for int8 with V of 4 or 32. C must be a multiple of V.
+    Vectors(u64),
+}
+
+/// The type, shape and strides of a tensor. It holds no data.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct TensorSpec {
+    dtype: DataType,
+    dims: Vec<u64>,
+    strides: Vec<u64>,
+    layout: Layout,
+    alignment: u64,
+    reordered: bool,
+}
+
+impl TensorSpec {
+    /// A packed tensor. Mistakes are reported when the graph is built.
+    pub fn new(dtype: DataType, dims: &[u64], layout: Layout) -> Self {
+        let (dims, strides) = (dims.to_vec(), Vec::new());
+        let mut spec = TensorSpec { dtype, dims, strides, layout, alignment: 16, reordered: false };
+        let mut order: Vec<usize> = (0..spec.dims.len()).collect();
+        if layout == Layout::ChannelsLast && order.len() > 2 {
+            order[1..].rotate_left(1);
+        }
+        let (sizes, mut stride) = (spec.described_dims(), 1u64);
+        spec.strides = vec![0; order.len()];
+        for &axis in order.iter().rev() {
+            spec.strides[axis] = stride;
+            stride = stride.saturating_mul(sizes[axis]);
+        }
+        spec
+    }
+
+    /// Replaces the packed strides. Tensors inferred from this one are still packed in its layout.
+    pub fn with_strides(self, strides: &[u64]) -> Self {
+        TensorSpec { strides: strides.to_vec(), ..self }
+    }
+
+    /// Promises another alignment than 16 bytes. A smaller one rules out the fastest engines.
+    pub fn with_alignment(self, alignment: u64) -> Self {
+        TensorSpec { alignment, ..self }
+    }
+
+    /// Marks a filter whose data went through [`crate::reorder_int8x32_filter`].
+    pub fn reordered(self) -> Self {
+        TensorSpec { reordered: true, ..self }
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DataType {
+        self.dtype
+    }
+
+    /// The sizes, counted in elements.
+    pub fn dims(&self) -> &[u64] {
+        &self.dims
+    }
+
+    /// The sizes as cuDNN is told them: in a vector layout, dimension 1 counts vectors.
+    pub fn described_dims(&self) -> Vec<u64> {
+        let per_axis = |axis| if axis == 1 { self.lanes().max(1) } else { 1 };
+        self.dims.iter().enumerate().map(|(axis, size)| size / per_axis(axis)).collect()
+    }
+
+    /// The strides, counted in elements, or in vectors in a vector layout.
+    pub fn strides(&self) -> &[u64] {
+        &self.strides
+    }
+
+    /// The layout.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// Elements in a vector: 1 outside vector layouts.
+    pub fn lanes(&self) -> u64 {
+        if let Layout::Vectors(lanes) = self.layout { lanes } else { 1 }
+    }
+
+    /// The alignment that its buffer must have.
+    pub fn alignment(&self) -> u64 {
+        self.alignment
+    }
+
+    /// Whether it was marked [`Self::reordered`].
+    pub fn is_reordered(&self) -> bool {
+        self.reordered
+    }
+
+    /// The size that its buffer must have, or `u64::MAX` if that overflows.
+    pub fn bytes(&self) -> u64 {
+        let axes = self.described_dims().into_iter().zip(&self.strides);
+        let reach = axes.map(|(size, stride)| size.saturating_sub(1).saturating_mul(*stride));
+        let span = reach.fold(1, u64::saturating_add);
+        span.saturating_mul(self.lanes()).saturating_mul(self.dtype.bytes())
+    }
+
+    pub(crate) fn with_dtype(self, dtype: DataType) -> Self {
+        TensorSpec { dtype, ..self }
+    }
+
+    pub(crate) fn validate(&self, name: &str) -> Result<()> {
+        let TensorSpec { dims, strides, alignment, .. } = self;
+        require!((1..=8).contains(&dims.len()), "{name} has {} dimensions, not 1 to 8", dims.len());
+        let fits = |size: &u64| (1..=i32::MAX as u64).contains(size);
+        require!(dims.iter().all(fits), "{name} is {dims:?}: sizes run from 1 to {}", i32::MAX);
+        require!(self.bytes() <= i64::MAX as u64, "{name} is {dims:?}: its size overflows 64 bits");
+        let positive = strides.iter().all(|stride| (1..=i64::MAX as u64).contains(stride));
+        require!(
+            strides.len() == dims.len() && positive,
+            "{name} is {dims:?} with strides {strides:?}: each dimension needs a positive stride"
+        );
+        require!(
+            alignment.is_power_of_two() && (self.dtype.bytes()..=4096).contains(alignment),
+            "{name} has alignment {alignment}, not a power of two from its element size to 4096"
+        );
+        if let Layout::Vectors(lanes) = self.layout {
+            require!(
+                [4, 32].contains(&lanes) && dims.get(1).is_some_and(|c| c % lanes == 0),
+                "{name} is {dims:?} in vectors of {lanes}: they hold 4 or 32 channels and must be full"
+            );
+        }
+        require!(!self.reordered || self.lanes() == 32, "{name} is reordered but not int8x32");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packed_strides_follow_the_layout() {
+        let spec = |layout| TensorSpec::new(DataType::I8, &[2, 8, 3, 5], layout);
+        assert_eq!(spec(Layout::ChannelsFirst).strides(), [120, 15, 5, 1]);
+        assert_eq!(spec(Layout::ChannelsLast).strides(), [120, 1, 40, 8]);
+        assert_eq!(spec(Layout::Vectors(4)).strides(), [30, 15, 5, 1]);
+        assert_eq!(spec(Layout::Vectors(4)).described_dims(), [2, 2, 3, 5]);
+        assert_eq!(spec(Layout::Vectors(4)).bytes(), 240);
+    }
+
+    #[test]
+    fn a_strided_tensor_needs_its_whole_span() {
+        let spec = TensorSpec::new(DataType::F32, &[2, 3], Layout::ChannelsFirst);
+        assert_eq!(spec.with_strides(&[10, 2]).bytes(), 15 * 4);
+    }
+}

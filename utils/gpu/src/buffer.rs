@@ -1,0 +1,159 @@
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
+
+use crate::{Error, Gpu, Result};
+
+/// A range of device memory. Clones and slices share the allocation and keep it alive.
+///
+/// Writes take `&self`: no Rust reference points into device memory, and all work on a buffer,
+/// its release included, is ordered on the stream that allocated it.
+#[derive(Clone)]
+pub struct Buffer {
+    _owner: Arc<dyn Send + Sync>,
+    stream: Arc<CudaStream>,
+    allocation: Range<u64>,
+    range: Range<u64>,
+}
+
+impl<T: 'static> From<CudaSlice<T>> for Buffer {
+    fn from(slice: CudaSlice<T>) -> Self {
+        let stream = slice.stream().clone();
+        let start = slice.device_ptr(&stream).0;
+        let range = start..start + slice.num_bytes() as u64;
+        Buffer { _owner: Arc::new(slice), stream, allocation: range.clone(), range }
+    }
+}
+
+impl Buffer {
+    /// The device address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.range.start
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        (self.range.end - self.range.start) as usize
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    /// A part of this buffer.
+    pub fn slice(&self, bytes: Range<usize>) -> Result<Buffer> {
+        if bytes.start > bytes.end || bytes.end > self.len() {
+            let message = format!("bytes {bytes:?} lie outside a buffer of {}", self.len());
+            return Err(Error::Invalid(message));
+        }
+        Ok(self.at(self.address() + bytes.start as u64..self.address() + bytes.end as u64))
+    }
+
+    /// Up to `bytes` of the same allocation before this buffer, and after it.
+    pub fn margins(&self, bytes: usize) -> [Buffer; 2] {
+        let Range { start, end } = self.range;
+        [
+            self.at(start.saturating_sub(bytes as u64).max(self.allocation.start)..start),
+            self.at(end..end.saturating_add(bytes as u64).min(self.allocation.end)),
+        ]
+    }
+
+    /// Whether the two share a byte.
+    pub fn overlaps(&self, other: &Buffer) -> bool {
+        self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
+    }
+
+    /// Checks that a kernel on `gpu` may use `bytes` of this buffer. `name` is for the error.
+    pub fn require(&self, name: &str, gpu: &Gpu, bytes: u64, alignment: u64) -> Result<()> {
+        let fault = if (self.len() as u64) < bytes {
+            format!("has {} bytes and needs {bytes}", self.len())
+        } else if bytes > 0 && !self.address().is_multiple_of(alignment) {
+            format!("is not aligned to {alignment} bytes")
+        } else if self.stream != *gpu.stream() {
+            "was allocated on another stream".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(format!("the buffer for {name} {fault}")))
+    }
+
+    /// Checks that no buffer that a kernel writes overlaps another. Each is (name, buffer, written).
+    pub fn require_separate(uses: &[(&str, Buffer, bool)]) -> Result<()> {
+        for (index, (name, buffer, written)) in uses.iter().enumerate() {
+            for (other_name, other, other_written) in &uses[..index] {
+                if (*written || *other_written) && buffer.overlaps(other) {
+                    return Err(Error::Invalid(format!("{name} overlaps {other_name}")));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues a write of `byte` to the whole buffer.
+    pub fn fill(&self, byte: u8) -> Result<()> {
+        let stream = self.current_stream()?;
+        // SAFETY: the range lies inside an allocation that `self` keeps alive.
+        Ok(unsafe { result::memset_d8_async(self.address(), byte, self.len(), stream) }?)
+    }
+
+    /// Queues a copy from a buffer of the same size and stream.
+    pub fn copy_from(&self, source: &Buffer) -> Result<()> {
+        self.require_len(source.len())?;
+        if self.stream != source.stream || self.overlaps(source) {
+            return Err(Error::Invalid("a copy needs separate buffers of one stream".into()));
+        }
+        let (stream, from) = (self.current_stream()?, source.address());
+        // SAFETY: both ranges are live, equally long and disjoint.
+        Ok(unsafe { result::memcpy_dtod_async(self.address(), from, self.len(), stream) }?)
+    }
+
+    /// Overwrites the buffer with as many bytes from the host, and waits for that.
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        self.require_len(bytes.len())?;
+        let stream = self.uncaptured_stream()?;
+        // SAFETY: the lengths agree, and `bytes` stays borrowed until the stream is idle.
+        unsafe { result::memcpy_htod_async(self.address(), bytes, stream) }?;
+        Ok(self.stream.synchronize()?)
+    }
+
+    /// Waits for the stream and copies the buffer to the host.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len()];
+        let stream = self.uncaptured_stream()?;
+        // SAFETY: the lengths agree, and `bytes` is not touched until the stream is idle.
+        unsafe { result::memcpy_dtoh_async(&mut bytes, self.address(), stream) }?;
+        self.stream.synchronize()?;
+        Ok(bytes)
+    }
+
+    fn at(&self, range: Range<u64>) -> Buffer {
+        Buffer { range, ..self.clone() }
+    }
+
+    fn require_len(&self, bytes: usize) -> Result<()> {
+        if bytes == self.len() {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!("cannot copy {bytes} bytes into a buffer of {}", self.len())))
+    }
+
+    fn current_stream(&self) -> Result<cudarc::driver::sys::CUstream> {
+        self.stream.context().bind_to_thread()?;
+        Ok(self.stream.cu_stream())
+    }
+
+    /// Waiting fails during a capture, before a recording can keep a host pointer.
+    fn uncaptured_stream(&self) -> Result<cudarc::driver::sys::CUstream> {
+        self.stream.synchronize()?;
+        self.current_stream()
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes at {:#x})", self.len(), self.address())
+    }
+}

@@ -1,0 +1,111 @@
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdevice_attribute::{self, *};
+use cudarc::driver::{CudaStream, result::device};
+
+use crate::{Buffer, Result};
+
+/// What the driver says about a GPU.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Its index among the visible GPUs.
+    pub ordinal: usize,
+    /// The model, such as `NVIDIA H200`.
+    pub name: String,
+    /// The compute capability: 90 is sm_90.
+    pub arch: u32,
+    /// Streaming multiprocessors.
+    pub sm_count: u32,
+    /// Bytes of device memory.
+    pub memory: u64,
+    /// The UUID as `nvidia-smi` prints it.
+    pub uuid: String,
+    /// The PCI address as `lspci -D` prints it.
+    pub pci_address: String,
+    /// Whether only one process at a time may use it.
+    pub exclusive: bool,
+}
+
+impl DeviceInfo {
+    pub(crate) fn query(ordinal: usize) -> Result<Self> {
+        let id = device::get(ordinal as i32)?;
+        let attribute = |name: CUdevice_attribute| -> Result<u32> {
+            // SAFETY: `id` came from the driver.
+            Ok(unsafe { device::get_attribute(id, name) }? as u32)
+        };
+        let uuid = hex::encode(device::get_uuid(id)?.bytes.map(|byte| byte.to_ne_bytes()[0]));
+        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &uuid[digits]);
+        Ok(DeviceInfo {
+            ordinal,
+            name: device::get_name(id)?,
+            arch: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+                + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            // SAFETY: `id` came from the driver.
+            memory: unsafe { device::total_mem(id) }? as u64,
+            uuid: format!("GPU-{}", groups.join("-")),
+            pci_address: format!(
+                "{:04x}:{:02x}:{:02x}.0",
+                attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+                attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+                attribute(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+            ),
+            exclusive: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? != 0,
+        })
+    }
+}
+
+/// One GPU and one stream on it. Clones share the stream.
+#[derive(Debug, Clone)]
+pub struct Gpu {
+    stream: Arc<CudaStream>,
+    info: Arc<DeviceInfo>,
+}
+
+impl Gpu {
+    /// Uses a stream that the caller made with cudarc.
+    pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
+        let info = Arc::new(DeviceInfo::query(stream.context().ordinal())?);
+        Ok(Gpu { stream, info })
+    }
+
+    /// The model, size and address of this GPU.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    /// The stream, for use with cudarc.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    /// Makes this GPU current on the calling thread, as other CUDA libraries expect.
+    pub fn make_current(&self) -> Result<()> {
+        Ok(self.stream.context().bind_to_thread()?)
+    }
+
+    /// Waits for the stream. A kernel's fault is reported here, not at its launch.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.stream.synchronize()?)
+    }
+
+    /// Bytes that no process has allocated.
+    pub fn free_memory(&self) -> Result<u64> {
+        Ok(self.stream.context().mem_get_info()?.0 as u64)
+    }
+
+    /// Allocates `bytes` of device memory with arbitrary contents, aligned to 256 bytes.
+    pub fn alloc(&self, bytes: usize) -> Result<Buffer> {
+        // SAFETY: any bit pattern is a valid `u8`. CUDA refuses an empty allocation.
+        let memory = unsafe { self.stream.alloc::<u8>(bytes.max(1)) }?;
+        Buffer::from(memory).slice(0..bytes)
+    }
+
+    /// Allocates a buffer and copies `bytes` into it.
+    pub fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = self.alloc(bytes.len())?;
+        buffer.write(bytes)?;
+        Ok(buffer)
+    }
+}

@@ -1,0 +1,71 @@
+use std::ffi::{c_int, c_uint};
+use std::sync::OnceLock;
+
+use cudarc::driver::CudaContext;
+use libloading::Library;
+
+use crate::{DeviceInfo, Error, Gpu, Result};
+
+const LIBRARY: &str = "libcuda.so.1";
+
+/// Among the newest calls that we make through cudarc, which panics on a missing one.
+const NEWEST_CALL: &str = "cuGraphInstantiateWithFlags";
+
+/// The CUDA driver's library, loaded but not yet started.
+#[derive(Debug, Clone, Copy)]
+pub struct Driver(&'static Library);
+
+impl Driver {
+    /// Loads `libcuda.so.1`. It stays loaded until the process ends.
+    pub fn load() -> Result<Self> {
+        static LOADED: OnceLock<Result<Library>> = OnceLock::new();
+        // SAFETY: the driver's initialisers have no preconditions.
+        let open = || unsafe { Library::new(LIBRARY) }.map_err(|e| Error::load(LIBRARY, &e));
+        LOADED.get_or_init(open).as_ref().map(Driver).map_err(Clone::clone)
+    }
+
+    /// The newest CUDA that the driver serves: 13000 is 13.0. It works before [`Self::start`].
+    pub fn version(&self) -> Result<u32> {
+        type GetVersion = unsafe extern "C" fn(*mut c_int) -> c_uint;
+        let mut version = 0;
+        // SAFETY: this is the function's C signature, and `version` outlives the call.
+        match unsafe { self.function::<GetVersion>("cuDriverGetVersion")?(&mut version) } {
+            0 => Ok(version as u32),
+            code => Err(Error::Init(code)),
+        }
+    }
+
+    /// Calls `cuInit`. The other methods do so as needed.
+    pub fn start(&self) -> Result<()> {
+        // SAFETY: this is the function's C signature, and its flags must be zero.
+        match unsafe { self.function::<unsafe extern "C" fn(c_uint) -> c_uint>("cuInit")?(0) } {
+            // SAFETY: the function is looked up, never called.
+            0 => unsafe { self.function::<unsafe extern "C" fn()>(NEWEST_CALL) }.map(drop),
+            code => Err(Error::Init(code)),
+        }
+    }
+
+    /// Every visible GPU. This creates no context, so it also works on a busy one.
+    pub fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        self.start()?;
+        (0..CudaContext::device_count()? as usize).map(DeviceInfo::query).collect()
+    }
+
+    /// Opens a GPU's primary context, with a new stream.
+    pub fn open(&self, ordinal: usize) -> Result<Gpu> {
+        self.start()?;
+        let context = CudaContext::new(ordinal)?;
+        // SAFETY: every `Buffer` is used only on the stream that allocated it.
+        unsafe { context.disable_event_tracking() };
+        Gpu::from_stream(context.new_stream()?)
+    }
+
+    /// Looks up a function that cudarc lacks, or binds under a name that only new drivers have.
+    ///
+    /// # Safety
+    /// `F` must be the function's C signature.
+    pub(crate) unsafe fn function<F: Copy>(&self, name: &'static str) -> Result<F> {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        unsafe { self.0.get::<F>(name) }.map(|f| *f).map_err(|_| Error::MissingFunction(name))
+    }
+}

@@ -1,0 +1,86 @@
+use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::marker::PhantomData;
+use std::ptr::{null, null_mut};
+
+use cudarc::driver::{CudaGraph, sys};
+
+use crate::{Driver, Error, Gpu, Result};
+
+/// Work captured as a CUDA graph. One launch replays all of it, with no gaps between kernels.
+///
+/// It borrows the closure that it captured, so the buffers that the closure uses stay alive.
+pub struct Recording<'work> {
+    graph: CudaGraph,
+    work: PhantomData<&'work ()>,
+}
+
+impl<'work> Recording<'work> {
+    /// Captures what `repeats` calls of `work` put on the stream. Nothing runs yet.
+    pub fn capture<E: From<Error>>(
+        gpu: &Gpu,
+        repeats: usize,
+        work: &'work dyn Fn() -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        gpu.stream().begin_capture(mode).map_err(Error::from)?;
+        let queued = (0..repeats).try_for_each(|_| work());
+        // The capture must end even when the work failed, or the stream stays unusable.
+        let graph = gpu.stream().end_capture(flags);
+        queued?;
+        let graph = graph.map_err(Error::from)?;
+        let graph = graph.ok_or_else(|| Error::Invalid("nothing was captured".into()))?;
+        Ok(Recording { graph, work: PhantomData })
+    }
+
+    /// Queues the captured work.
+    pub fn replay(&self) -> Result<()> {
+        Ok(self.graph.launch()?)
+    }
+
+    /// Each node in order: a kernel's mangled name, `memset` or `memcpy`. Needs a 12.3 driver.
+    pub fn node_names(&self) -> Result<Vec<String>> {
+        let (graph, mut count) = (self.graph.cu_graph(), 0);
+        // SAFETY: the graph is live; a null array asks for the count alone.
+        unsafe { sys::cuGraphGetNodes(graph, null_mut(), &mut count) }.result()?;
+        let mut nodes = vec![null_mut(); count];
+        // SAFETY: `nodes` has room for `count` entries.
+        unsafe { sys::cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count) }.result()?;
+
+        let mut names = Vec::new();
+        for node in nodes {
+            let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+            // SAFETY: the node belongs to the live graph.
+            unsafe { sys::cuGraphNodeGetType(node, &mut kind) }.result()?;
+            names.push(match kind {
+                sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL => kernel_name(node)?,
+                sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMSET => "memset".to_owned(),
+                sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY => "memcpy".to_owned(),
+                _ => continue,
+            });
+        }
+        Ok(names)
+    }
+}
+
+fn kernel_name(node: sys::CUgraphNode) -> Result<String> {
+    type GetName = unsafe extern "C" fn(*mut *const c_char, *mut c_void) -> c_uint;
+    let driver = Driver::load()?;
+    let mut name = null();
+    // SAFETY: both look-ups have the signature `GetName`. The parameters are integers and
+    // pointers, so zero is valid for them, and the driver owns the name that it returns.
+    unsafe {
+        let of_function = driver.function::<GetName>("cuFuncGetName")?;
+        let of_kernel = driver.function::<GetName>("cuKernelGetName")?;
+        let mut parameters: sys::CUDA_KERNEL_NODE_PARAMS = std::mem::zeroed();
+        sys::cuGraphKernelNodeGetParams_v2(node, &mut parameters).result()?;
+        let status = match parameters.func.is_null() {
+            true => of_kernel(&mut name, parameters.kern.cast()),
+            false => of_function(&mut name, parameters.func.cast()),
+        };
+        Ok(match status {
+            0 => CStr::from_ptr(name).to_string_lossy().into_owned(),
+            _ => "unnamed kernel".to_owned(),
+        })
+    }
+}

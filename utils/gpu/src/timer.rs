@@ -1,0 +1,75 @@
+use std::ffi::c_uint;
+
+use cudarc::driver::{CudaEvent, sys};
+
+use crate::{Driver, Error, Gpu, Recording, Result};
+
+/// Work shorter than this is repeated to about this length, far above the events' resolution.
+const SAMPLE_MICROS: f64 = 300.0;
+const MAX_REPEATS: usize = 16;
+
+/// Times one piece of work, as often as asked.
+///
+/// Short work is replayed several times from a CUDA graph, so that launch gaps stay out.
+pub struct Timer<'work, E> {
+    gpu: Gpu,
+    work: &'work dyn Fn() -> Result<(), E>,
+    batch: Option<(Recording<'work>, usize)>,
+    events: [CudaEvent; 2],
+}
+
+impl<'work, E: From<Error>> Timer<'work, E> {
+    /// Warms `work` up and prepares to time it. `work` must only queue on `gpu`'s stream.
+    pub fn new(gpu: &Gpu, work: &'work dyn Fn() -> Result<(), E>) -> Result<Self, E> {
+        let mut timer = Self::without_graph(gpu, work)?;
+        let estimate = timer.sample()?;
+        if estimate < SAMPLE_MICROS {
+            let repeats = ((SAMPLE_MICROS / estimate).ceil() as usize).clamp(1, MAX_REPEATS);
+            // Work that cannot be captured is still timed, launch by launch.
+            timer.batch = Recording::capture(gpu, repeats, work).ok().map(|graph| (graph, repeats));
+        }
+        Ok(timer)
+    }
+
+    /// Like [`Self::new`], but each sample is one plain call, launch gaps included.
+    pub fn without_graph(gpu: &Gpu, work: &'work dyn Fn() -> Result<(), E>) -> Result<Self, E> {
+        let event = || {
+            let with_timing = Some(sys::CUevent_flags::CU_EVENT_DEFAULT);
+            gpu.stream().context().new_event(with_timing).map_err(Error::from)
+        };
+        work()?;
+        Ok(Timer { gpu: gpu.clone(), work, batch: None, events: [event()?, event()?] })
+    }
+
+    /// Measures once, and returns the microseconds that one run of the work took.
+    pub fn sample(&self) -> Result<f64, E> {
+        let Some((graph, repeats)) = &self.batch else { return self.between_events(self.work) };
+        // A replay ahead of the first event keeps the GPU busy while the timed one is launched.
+        graph.replay()?;
+        Ok(self.between_events(&|| Ok(graph.replay()?))? / *repeats as f64)
+    }
+
+    fn between_events(&self, work: &dyn Fn() -> Result<(), E>) -> Result<f64, E> {
+        let [start, stop] = &self.events;
+        start.record(self.gpu.stream()).map_err(Error::from)?;
+        work()?;
+        stop.record(self.gpu.stream()).map_err(Error::from)?;
+        Ok(elapsed_micros(start, stop)?)
+    }
+}
+
+/// cudarc's `elapsed_ms` binds a version of this call that needs a 12.8 driver.
+fn elapsed_micros(start: &CudaEvent, stop: &CudaEvent) -> Result<f64> {
+    type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> c_uint;
+    stop.synchronize()?;
+    let mut millis = 0.0;
+    // SAFETY: this is the function's C signature, and both events are live and complete.
+    let code = unsafe {
+        let elapsed = Driver::load()?.function::<Elapsed>("cuEventElapsedTime")?;
+        elapsed(&mut millis, start.cu_event(), stop.cu_event())
+    };
+    match code {
+        0 => Ok(f64::from(millis) * 1e3),
+        code => Err(Error::Cuda { code, name: "cuEventElapsedTime failed".into() }),
+    }
+}
