@@ -169,7 +169,8 @@ fn add(file: &Path, key: String, tag: &PlanTag) -> Result<(), files::Error> {
         let lock = File::options().append(true).create(true).open(name)?;
         lock.lock().map(|()| lock)
     };
-    let _held = lock().map_err(|cause| files::Error::new(file, format!("cannot write: {cause}")))?;
+    let _held =
+        lock().map_err(|cause| files::Error::new(file, format!("cannot write: {cause}")))?;
     let mut contents = read(file)?;
     contents.plans.insert(key, tag.clone());
     FORMAT.write(file, &contents)
@@ -190,7 +191,8 @@ mod tests {
         std::thread::scope(|scope| {
             for writer in 0..8 {
                 scope.spawn(move || {
-                    (0..10).for_each(|entry| add(file, format!("{writer} {entry}"), &tag()).unwrap())
+                    (0..10)
+                        .for_each(|entry| add(file, format!("{writer} {entry}"), &tag()).unwrap())
                 });
             }
         });

@@ -89,7 +89,8 @@ impl Graph {
         let query = Descriptor::new(self.target().cudnn(), kind!(ENGINEHEUR), mode)?
             .link(attr!(ENGINEHEUR_OPERATION_GRAPH), &[self.descriptor()])?
             .set_named(attr!(ENGINEHEUR_MODE), mode.raw())?;
-        let query = self.target().attach(query, None, Some(attr!(ENGINEHEUR_DEVICEPROP)))?.finalize()?;
+        let query =
+            self.target().attach(query, None, Some(attr!(ENGINEHEUR_DEVICEPROP)))?.finalize()?;
         let results = query.get_descriptors(attr!(ENGINEHEUR_RESULTS), kind!(ENGINECFG))?;
         results.into_iter().map(|descriptor| self.read_config(descriptor)).collect()
     }
@@ -101,7 +102,8 @@ impl Graph {
             let kind: cudnnBackendKnobType_t = choice.get(attr!(KNOB_CHOICE_KNOB_TYPE))?;
             Ok((KnobType(kind.0), choice.get(attr!(KNOB_CHOICE_KNOB_VALUE))?))
         };
-        let choices = descriptor.get_descriptors(attr!(ENGINECFG_KNOB_CHOICES), kind!(KNOB_CHOICE))?;
+        let choices =
+            descriptor.get_descriptors(attr!(ENGINECFG_KNOB_CHOICES), kind!(KNOB_CHOICE))?;
         let tag = PlanTag {
             operations: self.tag().to_owned(),
             engine: engine.get::<i64>(attr!(ENGINE_GLOBAL_INDEX))? as u32,

@@ -12,6 +12,9 @@ use tracing::trace;
 use crate::library::function;
 use crate::{Cudnn, Result};
 
+/// More knobs than any engine has.
+const MAX_KNOBS: usize = 64;
+
 /// A raw constant with its name, for errors and traces.
 #[derive(Clone, Copy)]
 pub(crate) struct Named<T>(pub T, pub &'static str);
@@ -101,9 +104,14 @@ impl Descriptor {
     pub fn new(cudnn: Cudnn, kind: Kind, name: impl fmt::Display) -> Result<Self> {
         let label = format!("{} {name}", kind.1).trim_end().to_owned();
         trace!("cudnnBackendCreateDescriptor({label})");
+        Self::create(cudnn, kind, label)
+    }
+
+    fn create(cudnn: Cudnn, kind: Kind, label: String) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: `raw` outlives the call.
-        let status = unsafe { function!(cudnn.api(), cudnnBackendCreateDescriptor)(kind.0, &mut raw) };
+        let status =
+            unsafe { function!(cudnn.api(), cudnnBackendCreateDescriptor)(kind.0, &mut raw) };
         cudnn.check(status, format_args!("creating {label}"))?;
         Ok(Descriptor { cudnn, raw, label, parents: Vec::new() })
     }
@@ -163,12 +171,20 @@ impl Descriptor {
         kind: Kind,
     ) -> Result<Vec<Arc<Descriptor>>> {
         let raw_type = AttributeType::CUDNN_TYPE_BACKEND_DESCRIPTOR;
-        let count = self.get_raw::<*mut c_void>(attribute, raw_type, &mut [])?;
-        let results = (0..count).map(|index| Descriptor::new(self.cudnn, kind, format!("#{index}")));
+        // Asked for the number of knob choices, cuDNN answers with at most the room that it is given.
+        let count = match attribute.0 == attr!(ENGINECFG_KNOB_CHOICES).0 {
+            true => MAX_KNOBS,
+            false => self.get_raw::<*mut c_void>(attribute, raw_type, &mut [])?,
+        };
+        let results = (0..count)
+            .map(|index| Descriptor::create(self.cudnn, kind, format!("{} #{index}", kind.1)));
         let results = results.collect::<Result<Vec<_>>>()?;
         let mut raw: Vec<_> = results.iter().map(Descriptor::raw).collect();
         let filled = if count == 0 { 0 } else { self.get_raw(attribute, raw_type, &mut raw)? };
-        trace!("cudnnBackendGetAttribute({}, {}) -> {filled} × {}", self.label, attribute.1, kind.1);
+        trace!(
+            "cudnnBackendGetAttribute({}, {}) -> {filled} × {}",
+            self.label, attribute.1, kind.1
+        );
         let adopt = |mut result: Descriptor| {
             result.parents.push(self.clone());
             Arc::new(result)
@@ -186,17 +202,28 @@ impl Descriptor {
         Ok(values)
     }
 
-    fn set_raw<T>(self, attribute: Attribute, raw_type: AttributeType, values: &[T]) -> Result<Self> {
+    fn set_raw<T>(
+        self,
+        attribute: Attribute,
+        raw_type: AttributeType,
+        values: &[T],
+    ) -> Result<Self> {
         let set = function!(self.cudnn.api(), cudnnBackendSetAttribute);
         // SAFETY: `values` holds as many elements of `raw_type` as stated, and cuDNN copies them.
-        let status =
-            unsafe { set(self.raw, attribute.0, raw_type, values.len() as i64, values.as_ptr().cast()) };
+        let status = unsafe {
+            set(self.raw, attribute.0, raw_type, values.len() as i64, values.as_ptr().cast())
+        };
         self.cudnn.check(status, format_args!("setting {} on {}", attribute.1, self.label))?;
         Ok(self)
     }
 
     /// Returns the attribute's element count. With no room in `values` it only counts.
-    fn get_raw<T>(&self, attribute: Attribute, raw_type: AttributeType, values: &mut [T]) -> Result<usize> {
+    fn get_raw<T>(
+        &self,
+        attribute: Attribute,
+        raw_type: AttributeType,
+        values: &mut [T],
+    ) -> Result<usize> {
         let get = function!(self.cudnn.api(), cudnnBackendGetAttribute);
         let room = if values.is_empty() { null_mut() } else { values.as_mut_ptr().cast() };
         let mut count = 0;

@@ -37,7 +37,8 @@ impl Notes {
     }
 
     pub(crate) fn of(engine: &Descriptor) -> Result<Self> {
-        let numerical = engine.get_all::<cudnnBackendNumericalNote_t>(attr!(ENGINE_NUMERICAL_NOTE))?;
+        let numerical =
+            engine.get_all::<cudnnBackendNumericalNote_t>(attr!(ENGINE_NUMERICAL_NOTE))?;
         let behavior = engine.get_all::<cudnnBackendBehaviorNote_t>(attr!(ENGINE_BEHAVIOR_NOTE))?;
         Ok(Notes {
             numerical: numerical.iter().map(|note| NumericalNote(note.0)).collect(),
@@ -104,10 +105,17 @@ impl Graph {
             .link(attr!(ENGINE_OPERATION_GRAPH), &[self.descriptor()])?
             .set(attr!(ENGINE_GLOBAL_INDEX), &[i64::from(index)])?;
         target.in_turn(|| {
-            let descriptor = target.attach(descriptor, None, Some(attr!(ENGINE_DEVICEPROP)))?.finalize()?;
+            let descriptor =
+                target.attach(descriptor, None, Some(attr!(ENGINE_DEVICEPROP)))?.finalize()?;
             let knobs = descriptor.get_descriptors(attr!(ENGINE_KNOB_INFO), kind!(KNOB_INFO))?;
             let knobs = knobs.iter().map(|info| read_knob(info)).try_collect()?;
-            Ok(Engine { notes: Notes::of(&descriptor)?, descriptor, graph: self.clone(), index, knobs })
+            Ok(Engine {
+                notes: Notes::of(&descriptor)?,
+                descriptor,
+                graph: self.clone(),
+                index,
+                knobs,
+            })
         })
     }
 
@@ -169,7 +177,8 @@ impl Engine {
         let mut descriptor = Descriptor::new(target.cudnn(), kind!(ENGINECFG), &tag)?
             .link(attr!(ENGINECFG_ENGINE), &[&self.descriptor])?;
         if !choices.is_empty() {
-            descriptor = descriptor.link(attr!(ENGINECFG_KNOB_CHOICES), &choices.iter().collect_vec())?;
+            descriptor =
+                descriptor.link(attr!(ENGINECFG_KNOB_CHOICES), &choices.iter().collect_vec())?;
         }
         let descriptor = target.in_turn(|| descriptor.finalize())?;
         Ok(EngineConfig { descriptor, graph: self.graph.clone(), tag, notes: self.notes.clone() })

@@ -3,7 +3,9 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 
 use crate::errata::{Errata, Subject};
-use crate::{BehaviorNote, DataType, EngineConfig, Error, Graph, Notes, NumericalNote, Plan, PlanTag};
+use crate::{
+    BehaviorNote, DataType, EngineConfig, Error, Graph, Notes, NumericalNote, Plan, PlanTag,
+};
 
 /// Why a config did not become a usable plan.
 #[derive(Debug, Clone, thiserror::Error)]

@@ -52,7 +52,9 @@ impl FromStr for Sampling {
             "once" => Ok(Sampling::Once),
             "median-of-three" => Ok(Sampling::MedianOfThree),
             "until-stable" => Ok(Sampling::UntilStable),
-            _ => Err(Error::Invalid("the techniques are once, median-of-three and until-stable".into())),
+            _ => Err(Error::Invalid(
+                "the techniques are once, median-of-three and until-stable".into(),
+            )),
         }
     }
 }

@@ -38,6 +38,7 @@
 //! Each backend call is a `tracing` event at the trace level.
 
 mod cache;
+pub mod causal;
 mod config;
 mod descriptor;
 mod engine;

@@ -118,7 +118,10 @@ mod tests {
     #[test]
     fn unknown_values_keep_their_number() {
         assert_eq!(KnobType(99).to_string(), "k99");
-        assert_eq!(NumericalNote::from_name(&NumericalNote(77).to_string()), Some(NumericalNote(77)));
+        assert_eq!(
+            NumericalNote::from_name(&NumericalNote(77).to_string()),
+            Some(NumericalNote(77))
+        );
         assert_eq!(Status(3999).category(), Status::NOT_SUPPORTED);
     }
 }

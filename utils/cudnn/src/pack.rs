@@ -83,7 +83,9 @@ impl Plan {
                 (TensorRole::Input | TensorRole::Output, Binding::Buffer(buffer)) => {
                     buffer.require(name, handle.gpu(), spec.bytes(), spec.alignment())?;
                 }
-                _ => return Err(Error::Invalid(format!("{name} ({role:?}) cannot take {value:?}"))),
+                _ => {
+                    return Err(Error::Invalid(format!("{name} ({role:?}) cannot take {value:?}")));
+                }
             }
             tensors.push(tensor);
             values.push(value);
@@ -91,7 +93,12 @@ impl Plan {
         for tensor in graph.bound_tensors() {
             require!(tensors.iter().any(|t| t.uid == tensor.uid), "{} is not bound", tensor.name);
         }
-        workspace.require("the workspace", handle.gpu(), self.workspace_bytes(), WORKSPACE_ALIGNMENT)?;
+        workspace.require(
+            "the workspace",
+            handle.gpu(),
+            self.workspace_bytes(),
+            WORKSPACE_ALIGNMENT,
+        )?;
         let workspace = workspace.slice(0..self.workspace_bytes() as usize)?;
 
         let mut uses = vec![("the workspace", workspace.clone(), true)];
@@ -111,7 +118,10 @@ impl Plan {
         let uids: Vec<_> = tensors.iter().map(|tensor| tensor.uid).collect();
         let descriptor = Descriptor::new(handle.cudnn(), kind!(VARIANT_PACK), "")?
             .set(attr!(VARIANT_PACK_UNIQUE_IDS), &uids)?
-            .set(attr!(VARIANT_PACK_DATA_POINTERS), &values.iter().map(pointer).collect::<Vec<_>>())?
+            .set(
+                attr!(VARIANT_PACK_DATA_POINTERS),
+                &values.iter().map(pointer).collect::<Vec<_>>(),
+            )?
             .set(attr!(VARIANT_PACK_WORKSPACE), &[workspace.address() as *mut c_void])?
             .finalize()?;
         Ok(VariantPack { descriptor, plan: self.clone(), workspace, _bindings: values })

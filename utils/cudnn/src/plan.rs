@@ -85,7 +85,8 @@ impl Plan {
         let started = Instant::now();
         let descriptor = target.in_turn(|| {
             let plan = Descriptor::new(target.cudnn(), kind!(EXECUTION_PLAN), tag)?;
-            let (handle, profile) = (attr!(EXECUTION_PLAN_HANDLE), attr!(EXECUTION_PLAN_DEVICEPROP));
+            let (handle, profile) =
+                (attr!(EXECUTION_PLAN_HANDLE), attr!(EXECUTION_PLAN_DEVICEPROP));
             fill(target.attach(plan, Some(handle), Some(profile))?)?.finalize()
         })?;
         Ok(Plan(Arc::new(Built {

@@ -52,7 +52,10 @@ impl DeviceProfile {
             fields.entry(key).or_insert(0.into());
         }
         let descriptor = Descriptor::new(cudnn, kind!(DEVICEPROP), "")?
-            .set_text(attr!(DEVICEPROP_JSON_REPRESENTATION), &Value::from(fields.clone()).to_string())
+            .set_text(
+                attr!(DEVICEPROP_JSON_REPRESENTATION),
+                &Value::from(fields.clone()).to_string(),
+            )
             .and_then(Descriptor::finalize)
             .map_err(|error| Error::Invalid(format!("cuDNN refuses the profile: {error}")))?;
         Ok(DeviceProfile { cudnn, fields: Arc::new(fields), descriptor })
@@ -71,7 +74,10 @@ impl DeviceProfile {
                 .set(attr!(DEVICEPROP_HANDLE), &[raw])?
                 .finalize()
         })?;
-        Self::from_json(handle.cudnn(), &descriptor.get_text(attr!(DEVICEPROP_JSON_REPRESENTATION))?)
+        Self::from_json(
+            handle.cudnn(),
+            &descriptor.get_text(attr!(DEVICEPROP_JSON_REPRESENTATION))?,
+        )
     }
 
     /// The profile in cuDNN's own format.

@@ -12,10 +12,15 @@ use crate::{DataType, Handle, Layout, Result, TensorSpec};
 ///
 /// Bind the copy to a tensor marked [`TensorSpec::reordered`]. The graph API has no call for this,
 /// so it goes through the legacy `cudnnReorderFilterAndBias`.
-pub fn reorder_int8x32_filter(handle: &Handle, spec: &TensorSpec, filter: &Buffer) -> Result<Buffer> {
+pub fn reorder_int8x32_filter(
+    handle: &Handle,
+    spec: &TensorSpec,
+    filter: &Buffer,
+) -> Result<Buffer> {
     spec.validate("the filter")?;
     let packed = TensorSpec::new(DataType::I8, spec.dims(), Layout::Vectors(32));
-    let is_packed = (spec.dtype(), spec.lanes(), spec.strides()) == (DataType::I8, 32, packed.strides());
+    let is_packed =
+        (spec.dtype(), spec.lanes(), spec.strides()) == (DataType::I8, 32, packed.strides());
     require!(is_packed, "only a packed int8x32 filter can be reordered");
     require!(spec.dims()[0].is_multiple_of(32), "a reordered filter needs K in multiples of 32");
     filter.require("the filter", handle.gpu(), spec.bytes(), 16)?;
@@ -33,9 +38,15 @@ pub fn reorder_int8x32_filter(handle: &Handle, spec: &TensorSpec, filter: &Buffe
         let outcome = handle.with_raw(|raw| {
             let (dtype, rank) = (cudnnDataType_t::CUDNN_DATA_INT8x32, dims.len() as i32);
             let format = cudnnTensorFormat_t::CUDNN_TENSOR_NCHW_VECT_C;
-            call!(cudnn, cudnnSetFilterNdDescriptor(descriptor, dtype, format, rank, dims.as_ptr()))?;
+            call!(
+                cudnn,
+                cudnnSetFilterNdDescriptor(descriptor, dtype, format, rank, dims.as_ptr())
+            )?;
             let how = cudnnReorderType_t::CUDNN_DEFAULT_REORDER;
-            call!(cudnn, cudnnReorderFilterAndBias(raw, descriptor, how, from, to, 0, null(), null_mut()))
+            call!(
+                cudnn,
+                cudnnReorderFilterAndBias(raw, descriptor, how, from, to, 0, null(), null_mut())
+            )
         });
         destroy(descriptor);
         outcome.map(|()| reordered)

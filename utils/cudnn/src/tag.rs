@@ -26,7 +26,9 @@ impl PlanTag {
         let parsed = text.split_once('=').and_then(|(name, value)| {
             Some((KnobType::from_name(name)?, value.trim().parse().ok()?))
         });
-        parsed.ok_or_else(|| Error::Invalid(format!("{text:?} is not a knob like TILE_SIZE=4 or k2=4")))
+        parsed.ok_or_else(|| {
+            Error::Invalid(format!("{text:?} is not a knob like TILE_SIZE=4 or k2=4"))
+        })
     }
 
     /// Whether the operations are these. Old tags write `ReluFwd` for `RELU_FWD`.
@@ -91,7 +93,8 @@ mod tests {
 
     #[test]
     fn malformed_tags_are_refused() {
-        for text in ["", "ConvFwd", "ConvFwd_eng", "ConvFwd_eng-1", "A_eng1_k2", "A_eng1_k2=1_k2=2"] {
+        for text in ["", "ConvFwd", "ConvFwd_eng", "ConvFwd_eng-1", "A_eng1_k2", "A_eng1_k2=1_k2=2"]
+        {
             assert!(text.parse::<PlanTag>().is_err(), "{text}");
         }
     }

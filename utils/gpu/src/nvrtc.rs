@@ -55,7 +55,8 @@ impl Nvrtc {
     pub fn compile(&self, source: &Source, arch: u32) -> Result<Vec<u8>> {
         let Some(folder) = &self.cache else { return self.run(source, arch) };
         let (major, minor) = self.version()?;
-        let key = format!("{major}.{minor}\0{arch}\0{}\0{}", source.options.join("\0"), source.text);
+        let key =
+            format!("{major}.{minor}\0{arch}\0{}\0{}", source.options.join("\0"), source.text);
         let path = folder.join(format!("{}.v1", hex::encode(Sha256::digest(key))));
         if let Some(cubin) = read_entry(&path) {
             return Ok(cubin);

@@ -65,7 +65,8 @@ impl<'de> Visitor<'de> for Fields {
 impl Fields {
     fn optional<T>(&self, name: &str, parse: impl Fn(&Value) -> Parsed<T>) -> Parsed<Option<T>> {
         let found = self.0.iter().find(|(field, value)| field == name && !value.is_null());
-        let parsed = found.map(|(_, value)| parse(value).map_err(|e| format!("{name} is {value}: {e}")));
+        let parsed =
+            found.map(|(_, value)| parse(value).map_err(|e| format!("{name} is {value}: {e}")));
         parsed.transpose()
     }
 
@@ -175,7 +176,8 @@ fn version(value: &Value) -> Parsed<Option<Version>> {
 fn archs(value: &Value) -> Parsed<Vec<u32>> {
     let arch = |item: &Value| {
         let arch = text(item).to_ascii_lowercase().trim_start_matches("sm_").parse().ok();
-        arch.filter(|arch| (30..300).contains(arch)).ok_or("expected \"sm_90\", 90 or a list".into())
+        arch.filter(|arch| (30..300).contains(arch))
+            .ok_or("expected \"sm_90\", 90 or a list".into())
     };
     one_or_many(value).iter().map(arch).collect()
 }

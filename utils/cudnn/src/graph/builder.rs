@@ -115,6 +115,33 @@ impl GraphBuilder {
         self
     }
 
+    /// One graph for each operation, in order: the same computation with nothing fused.
+    ///
+    /// Virtual tensors keep their names, and get memory of type `intermediate`.
+    pub fn split(&self, intermediate: DataType) -> Vec<GraphBuilder> {
+        let alone = |operation: &Operation| {
+            let mut graph = GraphBuilder { mistake: self.mistake.clone(), ..GraphBuilder::new() };
+            let indices = operation.inputs.iter().chain([&operation.output]).unique().collect_vec();
+            for &&index in &indices {
+                let TensorInfo { name, spec, role, .. } = self.tensors[index].clone();
+                let spec =
+                    if role == TensorRole::Virtual { spec.with_dtype(intermediate) } else { spec };
+                let role = match role {
+                    _ if index == operation.output => TensorRole::Output,
+                    TensorRole::Scalar => TensorRole::Scalar,
+                    _ => TensorRole::Input,
+                };
+                graph.push(name, spec, role);
+            }
+            let renumber = |old: &usize| indices.iter().take_while(|&&index| index != old).count();
+            let (inputs, output) =
+                (operation.inputs.iter().map(renumber).collect(), renumber(&operation.output));
+            graph.operations.push(Operation { kind: operation.kind.clone(), inputs, output });
+            graph
+        };
+        self.operations.iter().map(alone).collect()
+    }
+
     /// What has been inferred for a tensor so far.
     pub fn spec(&self, tensor: Tensor) -> Result<&TensorSpec> {
         Ok(&self.tensors[self.index(tensor)?].spec)
@@ -132,7 +159,10 @@ impl GraphBuilder {
         for (index, TensorInfo { name, spec, role, .. }) in self.tensors.iter().enumerate() {
             spec.validate(name)?;
             let is_read = self.operations.iter().any(|op| op.inputs.contains(&index));
-            require!(is_read || *role == TensorRole::Output, "{name} is never read and is no output");
+            require!(
+                is_read || *role == TensorRole::Output,
+                "{name} is never read and is no output"
+            );
         }
         Ok(())
     }
@@ -141,7 +171,8 @@ impl GraphBuilder {
     pub fn key(&self) -> String {
         let tensors = self.tensors.iter().map(|TensorInfo { spec, role, .. }| {
             let (dtype, dims, strides) = (spec.dtype().raw().1, spec.dims(), spec.strides());
-            let (lanes, alignment, reordered) = (spec.lanes(), spec.alignment(), spec.is_reordered());
+            let (lanes, alignment, reordered) =
+                (spec.lanes(), spec.alignment(), spec.is_reordered());
             format!("{role:?} {dtype} {dims:?} {strides:?} {lanes} {alignment} {reordered}")
         });
         let text = tensors.chain(self.operations.iter().map(Operation::key)).join("\n");
@@ -162,18 +193,20 @@ impl GraphBuilder {
     ) -> Tensor {
         let output = self.tensors.len();
         let mut operation = Operation { kind, inputs: Vec::new(), output };
-        let spec = operands.iter().map(|&operand| self.index(operand)).try_collect().and_then(|inputs| {
-            operation.inputs = inputs;
-            let specs: Vec<_> = operation.inputs.iter().map(|&i| &self.tensors[i].spec).collect();
-            let dims = result_dims(&specs)?;
-            if matches!(operation.kind, Kind::Conv(..)) {
-                let (a, b) = (specs[0].dtype(), specs[1].dtype());
-                let is_virtual = |&i: &usize| self.tensors[i].role == TensorRole::Virtual;
-                let computed = operation.inputs.iter().any(is_virtual);
-                require!(a == b || computed, "a convolution cannot mix {a:?} and {b:?}");
-            }
-            Ok(TensorSpec::new(specs[0].dtype().intermediate(), &dims, specs[0].layout()))
-        });
+        let spec =
+            operands.iter().map(|&operand| self.index(operand)).try_collect().and_then(|inputs| {
+                operation.inputs = inputs;
+                let specs: Vec<_> =
+                    operation.inputs.iter().map(|&i| &self.tensors[i].spec).collect();
+                let dims = result_dims(&specs)?;
+                if matches!(operation.kind, Kind::Conv(..)) {
+                    let (a, b) = (specs[0].dtype(), specs[1].dtype());
+                    let is_virtual = |&i: &usize| self.tensors[i].role == TensorRole::Virtual;
+                    let computed = operation.inputs.iter().any(is_virtual);
+                    require!(a == b || computed, "a convolution cannot mix {a:?} and {b:?}");
+                }
+                Ok(TensorSpec::new(specs[0].dtype().intermediate(), &dims, specs[0].layout()))
+            });
         let name = format!("{}#{output}", operation.tag());
         let spec = spec.map_err(|error| Error::Invalid(format!("{name}: {error}")));
         let placeholder = || TensorSpec::new(DataType::F32, &[1], Layout::ChannelsFirst);

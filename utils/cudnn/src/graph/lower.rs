@@ -24,7 +24,8 @@ pub(super) fn lower(graph: &GraphBuilder, target: &Target, tag: &str) -> Result<
     if graph.dynamic_shapes {
         descriptor = descriptor.set(attr!(OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED), &[true])?;
     }
-    target.in_turn(|| target.attach(descriptor, Some(attr!(OPERATIONGRAPH_HANDLE)), None)?.finalize())
+    target
+        .in_turn(|| target.attach(descriptor, Some(attr!(OPERATIONGRAPH_HANDLE)), None)?.finalize())
 }
 
 /// Validation has bounded every size by `i64::MAX`.
@@ -58,7 +59,12 @@ fn lower_tensor(cudnn: Cudnn, tensor: &TensorInfo) -> Result<Arc<Descriptor>> {
 }
 
 /// cuDNN reads a factor as a double in f64 operations, and as a float in all others.
-fn set_factor(to: Descriptor, attribute: Attribute, factor: f64, math: DataType) -> Result<Descriptor> {
+fn set_factor(
+    to: Descriptor,
+    attribute: Attribute,
+    factor: f64,
+    math: DataType,
+) -> Result<Descriptor> {
     match math {
         DataType::F64 => to.set(attribute, &[factor]),
         _ => to.set(attribute, &[factor as f32]),
@@ -85,14 +91,29 @@ impl Lowering<'_> {
     }
 
     /// Links the operation's inputs, then its output, to one attribute each.
-    fn connect(&self, to: Descriptor, operation: &Operation, ports: &[Attribute]) -> Result<Descriptor> {
+    fn connect(
+        &self,
+        to: Descriptor,
+        operation: &Operation,
+        ports: &[Attribute],
+    ) -> Result<Descriptor> {
         let tensors = operation.inputs.iter().chain([&operation.output]);
-        tensors.zip(ports).try_fold(to, |to, (&tensor, &port)| to.link(port, &[&self.tensors[tensor]]))
+        tensors
+            .zip(ports)
+            .try_fold(to, |to, (&tensor, &port)| to.link(port, &[&self.tensors[tensor]]))
     }
 
-    fn conv(&self, operation: &Operation, pass: Pass, conv: &Conv, math: DataType) -> Result<Descriptor> {
+    fn conv(
+        &self,
+        operation: &Operation,
+        pass: Pass,
+        conv: &Conv,
+        math: DataType,
+    ) -> Result<Descriptor> {
         let mode = match conv.mode {
-            ConvMode::Correlation => Named(RawConvMode::CUDNN_CROSS_CORRELATION, "CROSS_CORRELATION"),
+            ConvMode::Correlation => {
+                Named(RawConvMode::CUDNN_CROSS_CORRELATION, "CROSS_CORRELATION")
+            }
             ConvMode::Convolution => Named(RawConvMode::CUDNN_CONVOLUTION, "CONVOLUTION"),
         };
         let geometry = Descriptor::new(self.cudnn, kind!(CONVOLUTION), "")?
@@ -129,7 +150,12 @@ impl Lowering<'_> {
         set_factor(set_factor(descriptor, alpha, conv.alpha, math)?, beta, 0.0, math)
     }
 
-    fn pointwise(&self, operation: &Operation, mode: Pointwise, math: DataType) -> Result<Descriptor> {
+    fn pointwise(
+        &self,
+        operation: &Operation,
+        mode: Pointwise,
+        math: DataType,
+    ) -> Result<Descriptor> {
         let mut function = Descriptor::new(self.cudnn, kind!(POINTWISE), operation.tag())?
             .set_named(attr!(POINTWISE_MODE), mode.raw())?
             .set_named(attr!(POINTWISE_MATH_PREC), math.raw())?;
@@ -137,8 +163,9 @@ impl Lowering<'_> {
             function = set_factor(function, attr!(POINTWISE_RELU_LOWER_CLIP), low, math)?;
             function = set_factor(function, attr!(POINTWISE_RELU_UPPER_CLIP), high, math)?;
         }
-        let mut descriptor = Descriptor::new(self.cudnn, kind!(OPERATION_POINTWISE), operation.tag())?
-            .link(attr!(OPERATION_POINTWISE_PW_DESCRIPTOR), &[&function.finalize()?])?;
+        let mut descriptor =
+            Descriptor::new(self.cudnn, kind!(OPERATION_POINTWISE), operation.tag())?
+                .link(attr!(OPERATION_POINTWISE_PW_DESCRIPTOR), &[&function.finalize()?])?;
         if let Pointwise::ScaledAdd { alpha, alpha2 } = mode {
             descriptor = set_factor(descriptor, attr!(OPERATION_POINTWISE_ALPHA1), alpha, math)?;
             descriptor = set_factor(descriptor, attr!(OPERATION_POINTWISE_ALPHA2), alpha2, math)?;
@@ -154,7 +181,12 @@ impl Lowering<'_> {
         self.connect(descriptor, operation, ports)
     }
 
-    fn reduction(&self, operation: &Operation, how: Named<RawReduce>, math: DataType) -> Result<Descriptor> {
+    fn reduction(
+        &self,
+        operation: &Operation,
+        how: Named<RawReduce>,
+        math: DataType,
+    ) -> Result<Descriptor> {
         let function = Descriptor::new(self.cudnn, kind!(REDUCTION), how.1)?
             .set_named(attr!(REDUCTION_OPERATOR), how)?
             .set_named(attr!(REDUCTION_COMP_TYPE), math.raw())?

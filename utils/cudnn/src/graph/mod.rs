@@ -79,6 +79,19 @@ impl Graph {
         GraphBuilder::new()
     }
 
+    /// A graph with these named inputs, and one output that `operations` computes from them.
+    pub fn function<const N: usize>(
+        output: &str,
+        inputs: [&(impl AsRef<str>, TensorSpec); N],
+        operations: impl FnOnce(&mut GraphBuilder, [Tensor; N]) -> Tensor,
+    ) -> GraphBuilder {
+        let mut graph = Graph::builder();
+        let inputs = inputs.map(|(name, spec)| graph.tensor(name.as_ref(), spec.clone()));
+        let result = operations(&mut graph, inputs);
+        graph.output(output, result);
+        graph
+    }
+
     fn lower(source: &GraphBuilder, target: &Target) -> Result<Graph> {
         let tag = source.operations.iter().map(Operation::tag).join("_");
         let descriptor = lower::lower(source, target, &tag)?;

@@ -78,7 +78,10 @@ pub(crate) fn identify(folder: &Path) -> Result<Build, InstallError> {
 
 /// cuDNN opens its parts by name, and so would take them from any install on the loader's path.
 /// Opening each by absolute path first leaves it nothing to look for.
-pub(crate) fn load(folder: &Path, elsewhere: &dyn Fn() -> Vec<PathBuf>) -> Result<Loaded, InstallError> {
+pub(crate) fn load(
+    folder: &Path,
+    elsewhere: &dyn Fn() -> Vec<PathBuf>,
+) -> Result<Loaded, InstallError> {
     let build = identify(folder)?;
     for (name, _) in PARTS.iter().filter(|(_, since)| build.version.0 >= *since) {
         let file = part(folder, name);

@@ -1,0 +1,209 @@
+//! What the two causal lessons share: flags, the choice of provider, and shapes in the libraries' terms.
+
+mod exercise;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use cudnn::causal::{self, B2b, Calls, Conv1d, Element, Sizes};
+use itertools::Itertools;
+
+pub use self::exercise::{Case, Passes, Row, print_rows};
+use super::Harness;
+use super::device::finding::{Finding, Severity};
+use super::stop::Stop;
+use crate::host::causal::{BackToBack, Causal, Sequence};
+use crate::{Activation, DType, Invalid, Layout, require, say};
+
+/// Who computes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Provider {
+    /// cuDNN's direct calls where they can run, and else its graphs.
+    Auto,
+    Cudnn,
+    Graph,
+    /// This project's own kernels.
+    Native,
+    All,
+}
+
+crate::spelled!(Provider {
+    Auto: "auto",
+    Cudnn: "cudnn",
+    Graph: "graph",
+    Native: "native",
+    All: "all"
+});
+
+#[derive(Debug, Clone, Args)]
+#[command(about = None, long_about = None)]
+pub struct CausalFlags {
+    /// B
+    #[arg(long, default_value_t = 2, allow_negative_numbers = true)]
+    pub batch: u64,
+    /// D, the channels
+    #[arg(long, default_value_t = 256, allow_negative_numbers = true)]
+    pub dim: u64,
+    /// L
+    #[arg(long, default_value_t = 1024, allow_negative_numbers = true)]
+    pub seq_len: u64,
+    /// f32, f16 or bf16
+    #[arg(long, default_value = "f16")]
+    pub dtype: DType,
+    /// auto, cudnn (the direct calls), graph (depthwise graphs), native (our kernels), or all
+    #[arg(long, default_value = "auto")]
+    pub provider: Provider,
+    /// Take the direct calls from this libcudnn_ext.so.9
+    #[arg(long, value_name = "FILE", value_parser = |file: &str| std::fs::canonicalize(file))]
+    pub causal_lib: Option<PathBuf>,
+    /// Time the benchmark's shapes with cuDNN's calls and our kernels, beside a device copy
+    #[arg(long, conflicts_with_all = ["batch", "dim", "seq_len", "dtype", "dump", "load"])]
+    pub bench: bool,
+}
+
+/// A finding if cuDNN's direct calls could not compile here.
+pub fn missing_headers() -> Option<Finding> {
+    let message = "cuDNN's causal conv1d compiles with a CUDA toolkit's headers, and no include/cuda_fp16.h was found under CUDA_HOME, CUDA_PATH or /usr/local/cuda";
+    let fix = "Install a CUDA toolkit of cuDNN's major version, and set CUDA_HOME to its root.";
+    causal::cuda_headers().is_none().then(|| {
+        Finding::error("cuda_headers_missing", message, fix).with_severity(Severity::Warning)
+    })
+}
+
+impl CausalFlags {
+    pub fn sequence(&self) -> Result<Sequence, Invalid> {
+        let CausalFlags { batch, dim, seq_len, dtype, .. } = *self;
+        require!(
+            matches!(dtype, DType::F32 | DType::F16 | DType::Bf16),
+            "--dtype {dtype}: the types are f32, f16 and bf16"
+        );
+        Ok(Sequence { batch, dim, seq_len, dtype })
+    }
+
+    /// cuDNN's direct calls, or why they cannot run `supported`'s problem here.
+    pub fn direct_calls(
+        &self,
+        harness: &Harness,
+        supported: impl Fn(&Calls) -> cudnn::Result<()>,
+    ) -> Result<Result<Calls, String>> {
+        let cudnn = harness.target().cudnn();
+        let calls = match &self.causal_lib {
+            Some(file) => Ok(Calls::open(file)
+                .map_err(|error| Invalid(format!("--causal-lib {}: {error}", file.display())))?),
+            None => Calls::of(cudnn),
+        };
+        let calls = match calls.and_then(|calls| supported(&calls).map(|()| calls)) {
+            Err(error) if error.is_not_supported() => return Ok(Err(error.to_string())),
+            other => other?,
+        };
+        let missing = missing_headers()
+            .or_else(|| cudnn.nvrtc().is_none().then(|| Finding::nvrtc_missing(cudnn.build())));
+        Ok(match missing {
+            _ if harness.target().handle().is_none() => {
+                Err("the direct calls have no planning step, and need a GPU".into())
+            }
+            Some(Finding { message, fix, .. }) => {
+                Err(format!("{message}. {}", fix.trim_end_matches('.')))
+            }
+            None => Ok(calls),
+        })
+    }
+
+    /// The providers to run, given why the direct calls cannot, and whether graphs are on offer.
+    pub fn providers(
+        &self,
+        harness: &Harness,
+        no_direct: Option<&String>,
+        has_graph: bool,
+    ) -> Result<Vec<Provider>> {
+        let on_gpu = harness.target().handle().is_some();
+        let asked = if self.bench && self.provider == Provider::Auto {
+            Provider::All
+        } else {
+            self.provider
+        };
+        let mut providers = match asked {
+            Provider::Auto if no_direct.is_some() && has_graph => vec![Provider::Graph],
+            Provider::Auto => vec![Provider::Cudnn],
+            Provider::All => vec![Provider::Cudnn, Provider::Graph, Provider::Native],
+            one => vec![one],
+        };
+        providers.retain(|provider| match provider {
+            Provider::Cudnn => no_direct.is_none(),
+            Provider::Graph => has_graph,
+            _ => on_gpu,
+        });
+        let why_not = no_direct.filter(|_| !matches!(asked, Provider::Graph | Provider::Native));
+        match (why_not, providers.is_empty()) {
+            (Some(why), true) => {
+                let others = if has_graph {
+                    "--provider graph and native do"
+                } else {
+                    "--provider native does"
+                };
+                anyhow::bail!(Stop::Skipped(format!("{why}. On a GPU, {others} not need that.")));
+            }
+            (None, true) => anyhow::bail!(Stop::Skipped(format!(
+                "--provider {asked} needs a GPU; --device host works anywhere"
+            ))),
+            (Some(why), false) => say!("note     not cuDNN's direct calls: {why}"),
+            (None, false) => {}
+        }
+        say!("provider {}", providers.iter().join(", "));
+        harness.update(|report| report.provider = Some(providers.iter().join(",")));
+        Ok(providers)
+    }
+}
+
+impl Sequence {
+    fn sizes(&self) -> Sizes {
+        let element = match self.dtype {
+            DType::F16 => Element::F16,
+            DType::Bf16 => Element::Bf16,
+            _ => Element::F32,
+        };
+        Sizes { batch: self.batch, dim: self.dim, seq_len: self.seq_len, element }
+    }
+}
+
+impl Causal {
+    pub fn conv1d(&self) -> Conv1d {
+        let layout =
+            if self.layout == Layout::Nhwc { causal::Layout::Nwh } else { causal::Layout::Ncw };
+        let activation = if self.activation == Activation::Swish {
+            causal::Activation::Silu
+        } else {
+            causal::Activation::Identity
+        };
+        Conv1d { sizes: self.sequence.sizes(), width: self.width, layout, activation }
+    }
+
+    pub fn checked(self) -> Result<Self, Invalid> {
+        require!(
+            matches!(self.layout, Layout::Nchw | Layout::Nhwc),
+            "--layout {}: the layouts are ncw and nwh",
+            self.layout
+        );
+        require!(
+            matches!(self.activation, Activation::Identity | Activation::Swish),
+            "--activation {}: the activations are identity and silu",
+            self.activation
+        );
+        self.conv1d().validate().map(|()| self).map_err(|error| Invalid(error.to_string()))
+    }
+}
+
+impl BackToBack {
+    pub fn b2b(&self) -> B2b {
+        B2b {
+            sizes: self.sequence.sizes(),
+            proj_width: self.proj_width,
+            mixer_width: self.mixer_width,
+        }
+    }
+
+    pub fn checked(self) -> Result<Self, Invalid> {
+        self.b2b().validate().map(|()| self).map_err(|error| Invalid(error.to_string()))
+    }
+}

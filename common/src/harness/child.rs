@@ -1,0 +1,164 @@
+//! Running a child process that may crash or hang.
+
+use std::io::{self, Read, Seek};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+const IS_CHILD: &str = "CUDNN_SAMPLES_CHILD";
+
+static INTERRUPTED: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+
+/// From now on Ctrl-C ends the children and sets [`interrupted`], so that results can be saved.
+pub fn catch_interrupts() -> io::Result<()> {
+    let flag = INTERRUPTED.get_or_init(Arc::default);
+    [SIGINT, SIGTERM, SIGHUP]
+        .into_iter()
+        .try_for_each(|signal| signal_hook::flag::register(signal, flag.clone()).map(drop))
+}
+
+pub fn interrupted() -> bool {
+    INTERRUPTED.get().is_some_and(|flag| flag.load(Ordering::Relaxed))
+}
+
+/// In a child of [`run`], asks the kernel to end this process if the parent is killed.
+pub fn die_with_parent() {
+    if std::env::var_os(IS_CHILD).is_some() {
+        set_parent_process_death_signal(Some(Signal::KILL)).ok();
+    }
+}
+
+/// How a child ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Exited(ExitStatus),
+    TimedOut(Duration),
+    Interrupted,
+}
+
+impl Ending {
+    pub fn code(self) -> Option<i32> {
+        if let Ending::Exited(status) = self { status.code() } else { None }
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Ending::Exited(status) if status.signal().is_some() => {
+                write!(f, "crashed with {status}")
+            }
+            Ending::Exited(status) => write!(f, "ended with {status}"),
+            Ending::TimedOut(limit) => write!(f, "hung, and was stopped after {limit:?}"),
+            Ending::Interrupted => f.write_str("was interrupted"),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Finished {
+    pub ending: Ending,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Runs `command` for at most `limit`. Whatever it started ends with it.
+pub fn run(command: &mut Command, limit: Duration) -> io::Result<Finished> {
+    run_while_alive(command, limit, |_| false)
+}
+
+/// Like [`run`]. The limit starts again whenever `progressed`, given the size of stdout, says so.
+pub fn run_while_alive(
+    command: &mut Command,
+    limit: Duration,
+    mut progressed: impl FnMut(u64) -> bool,
+) -> io::Result<Finished> {
+    // Files in memory need no writable folder, and unlike pipes never block a talkative child.
+    let capture = || {
+        io::Result::Ok(std::fs::File::from(rustix::fs::memfd_create(
+            "output",
+            rustix::fs::MemfdFlags::CLOEXEC,
+        )?))
+    };
+    let (stdout, stderr) = (capture()?, capture()?);
+    command
+        .env(IS_CHILD, "1")
+        .stdin(Stdio::null())
+        .stdout(stdout.try_clone()?)
+        .stderr(stderr.try_clone()?);
+    let mut child = command.process_group(0).spawn()?;
+    let mut since = Instant::now();
+    let ending = loop {
+        if progressed(stdout.metadata()?.len()) {
+            since = Instant::now();
+        }
+        match child.try_wait()? {
+            Some(status) => break Ending::Exited(status),
+            None if interrupted() => break Ending::Interrupted,
+            None if since.elapsed() > limit => break Ending::TimedOut(limit),
+            None => thread::sleep(Duration::from_millis(2)),
+        }
+    };
+    kill_process_group(Pid::from_child(&child), Signal::KILL).ok();
+    // A process stuck in the driver may never die, so the wait for it is bounded too.
+    let killed = Instant::now();
+    while child.try_wait()?.is_none() && killed.elapsed() < Duration::from_secs(5) {
+        thread::sleep(Duration::from_millis(2));
+    }
+    let text = |mut file: std::fs::File| {
+        let mut bytes = Vec::new();
+        file.rewind()?;
+        file.read_to_end(&mut bytes)?;
+        io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    Ok(Finished { ending, stdout: text(stdout)?, stderr: text(stderr)? })
+}
+
+/// Words as a shell command that can be pasted.
+pub fn shell_line<S: AsRef<std::ffi::OsStr>>(words: impl IntoIterator<Item = S>) -> String {
+    let quote = |word: S| {
+        let word = word.as_ref().to_string_lossy();
+        // shlex quotes commas and equals signs, which most of our flags have and no shell minds.
+        let is_plain = !word.is_empty()
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || ",=-_./".contains(c));
+        if is_plain {
+            word.into_owned()
+        } else {
+            shlex::try_quote(&word).unwrap_or_default().into_owned()
+        }
+    };
+    words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shell(script: &str, millis: u64) -> Finished {
+        run(Command::new("sh").args(["-c", script]), Duration::from_millis(millis)).unwrap()
+    }
+
+    #[test]
+    fn an_exit_a_crash_and_a_hang_are_told_apart() {
+        let exited = shell("echo out; echo err >&2; exit 7", 60_000);
+        assert_eq!(
+            (exited.ending.code(), &*exited.stdout, &*exited.stderr),
+            (Some(7), "out\n", "err\n")
+        );
+        assert!(shell("kill -SEGV $$", 60_000).ending.to_string().contains("SIGSEGV"));
+        assert!(matches!(shell("sleep 600", 50).ending, Ending::TimedOut(_)));
+    }
+
+    #[test]
+    fn printed_words_survive_a_shell() {
+        let words = ["--input", "8,3,5", "a b", "$(reboot)", "it's", ""];
+        let echoed = shell(&format!("printf '%s\\n' {}", shell_line(words)), 60_000).stdout;
+        assert_eq!(echoed.lines().collect::<Vec<_>>(), words);
+    }
+}

@@ -1,0 +1,104 @@
+//! Choosing one cuDNN among those on the machine.
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use cudnn::{Build, Cudnn};
+use serde::de::DeserializeOwned;
+
+use super::finding::Finding;
+use super::search::{self, Location};
+use crate::harness::child;
+
+const IDENTIFY: &str = "CUDNN_SAMPLES_IDENTIFY";
+
+/// A cold network file system can take this long to read cuDNN.
+pub const PROBE_LIMIT: Duration = Duration::from_secs(60);
+
+/// The install to use, or why there is none, and the installs that were passed over.
+pub struct Choice {
+    pub location: Result<Location, Finding>,
+    pub passed_over: Vec<Finding>,
+}
+
+/// Takes the named install, or else the first cuDNN 9 that `driver`'s CUDA version can run.
+///
+/// A broken install is still chosen: using another in silence would hide the fault.
+pub fn choose(flag: Option<&Path>, driver: Option<u32>) -> Choice {
+    if let Some(location) = search::named(flag) {
+        return Choice { location: Ok(location), passed_over: Vec::new() };
+    }
+    let (mut searched, mut passed_over) = (Vec::new(), Vec::new());
+    for location in search::folders() {
+        if !location.has_cudnn() {
+            searched.push(location);
+            continue;
+        }
+        let is_nine = ["libcudnn.so.9", "libcudnn_graph.so.9"]
+            .iter()
+            .any(|name| location.folder.join(name).exists());
+        let objection = match driver {
+            _ if !is_nine => identify(&location).err(),
+            Some(driver) => identify(&location)
+                .ok()
+                .and_then(|build| Finding::driver_too_old(driver, build, &location.folder)),
+            None => None,
+        };
+        match objection {
+            Some(finding) => passed_over.push(finding),
+            None => return Choice { location: Ok(location), passed_over },
+        }
+    }
+    let reason = passed_over.pop().unwrap_or_else(|| Finding::cudnn_missing(&searched));
+    Choice { location: Err(reason), passed_over }
+}
+
+/// Opens an install in this process.
+pub fn open(location: &Location) -> Result<Cudnn, Finding> {
+    Cudnn::open_with(&location.folder, search::companion_folders)
+        .map_err(|error| Finding::of_install(&error, location))
+}
+
+/// Reads an install's version in a child process, because a library cannot be unloaded.
+pub fn identify(location: &Location) -> Result<Build, Finding> {
+    ask_child(IDENTIFY, location.folder.as_os_str(), PROBE_LIMIT)
+        .unwrap_or_else(|how| Err(Finding::cudnn_crashed(&location.folder, how)))
+}
+
+/// In the child of [`identify`], answers and exits. Every `main` calls this first.
+pub fn answer_parent() {
+    child::die_with_parent();
+    answer(IDENTIFY, |folder| {
+        let location = Location { folder: folder.into(), source: "the search" };
+        Cudnn::identify(&location.folder).map_err(|error| Finding::of_install(&error, &location))
+    });
+}
+
+/// Starts this program again with `question` set, and reads its answer. An error says how it died.
+pub fn ask_child<T: DeserializeOwned>(
+    question: &str,
+    subject: &OsStr,
+    limit: Duration,
+) -> Result<T, String> {
+    let run = || child::run(Command::new(std::env::current_exe()?).env(question, subject), limit);
+    let finished = run().map_err(|error| format!("could not start: {error}"))?;
+    // cuDNN may log to stdout too, so the answer is the last line.
+    serde_json::from_str(finished.stdout.lines().last().unwrap_or_default()).map_err(|_| {
+        format!(
+            "{}: {}",
+            finished.ending,
+            finished.stderr.trim().lines().last().unwrap_or("it printed nothing")
+        )
+    })
+}
+
+/// If this process was started by [`ask_child`] with `question`, prints the answer and exits.
+pub fn answer<T: serde::Serialize>(question: &str, find_out: impl FnOnce(&OsStr) -> T) {
+    if let Some(subject) = std::env::var_os(question) {
+        writeln!(std::io::stdout(), "\n{}", serde_json::json!(find_out(&subject))).ok();
+        std::process::exit(0);
+    }
+}

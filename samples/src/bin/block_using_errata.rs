@@ -1,0 +1,123 @@
+//! Errata: a JSON block list that keeps a known-bad plan from running, with no change to the program.
+//!
+//! A rule blocks a plan when every field that it has matches. The demonstration aims rules at a plan
+//! that cuDNN offers here, each beside a near miss, and then runs the next plan instead.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use common::{ConvLesson, Harness, Problem, output, say};
+use cudnn::errata::{Errata, Rule, Subject};
+use cudnn::{Graph, Heuristic, Plan};
+use serde_json::{Value, json};
+
+/// Block plans with errata rules. With --errata, apply that file in place of the demonstration.
+#[derive(Parser)]
+#[command(after_help = "Examples:
+  block_using_errata
+  block_using_errata --errata errata.json --all")]
+struct Args {}
+
+fn main() -> ExitCode {
+    ConvLesson {
+        name: env!("CARGO_BIN_NAME"),
+        default: "--op wgrad --input 4,32,32,32 --filter 32,32,3,3 --pad 1 --dtype f32 --layout nchw",
+        nvidia: Some("--op wgrad --input 1,32,128,128 --filter 32,32,3,3 --dtype f32 --layout nchw --mode convolution"),
+    }
+    .run(lesson)
+}
+
+fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
+    let graph = problem.graph().build(harness.target())?;
+    let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+
+    // The harness has already put the rules from --errata into its filter.
+    let mut filter = harness.filter().clone();
+    if harness.flags().errata_file().is_none() {
+        let offered = harness.record(&graph, filter.build_all(&configs))?;
+        demonstrate(
+            &graph,
+            offered.iter().find(|plan| !plan.tag().knobs.is_empty()).unwrap_or(&offered[0]),
+        )?;
+
+        let errata = Errata {
+            rules: vec![Rule::for_exactly("first-choice", &Subject::of(&graph, offered[0].tag()))],
+        };
+        say!("The narrowest rule for the first choice:\n{}", errata.to_json());
+        filter = filter.with_errata(errata);
+    }
+
+    // Rules are tested before a config is built, so a blocked plan costs nothing.
+    let candidates = filter.build_all(&configs);
+    for candidate in &candidates.0 {
+        if let Err(why @ cudnn::Rejection::Blocked(_)) = &candidate.plan {
+            say!("errata   {} is {why}", candidate.tag);
+        }
+    }
+    let plan = harness.record(&graph, candidates)?.remove(0);
+    harness.choose(&plan);
+    harness.on_gpu(|gpu| {
+        let pack = gpu.bind(&plan)?;
+        gpu.verify(&pack, || pack.execute(gpu.handle()))
+    })?;
+    Ok(())
+}
+
+fn demonstrate(graph: &Graph, plan: &Plan) -> Result<()> {
+    let subject = Subject::of(graph, plan.tag());
+    let (version, arch) = (subject.cudnn_version.0, subject.arch);
+    let shape =
+        |batch: u64| [vec![json!(batch)], vec![json!(-1); subject.input.len() - 1]].concat();
+    // Each pair is some fields that match the plan, and some that nearly do.
+    let mut pairs = vec![
+        [json!({}), json!({"engine": subject.tag.engine + 1})],
+        [json!({"cudnn_version_start": version}), json!({"cudnn_version_end": version})],
+        [json!({"arch": format!("sm_{arch}")}), json!({"arch": [arch - 1, arch + 1]})],
+        [subject.input[0], subject.input[0] + 1]
+            .map(|batch| json!({"shape_format": "NCHW", "input_shape": shape(batch)})),
+        [
+            json!({"filter_shape": subject.filter}),
+            json!({"filter_shape": shape(subject.filter[0] + 1)}),
+        ],
+    ];
+    if let Some((knob, value)) = subject.tag.knobs.first_key_value() {
+        pairs.push(
+            [*value, value * 10 + 1].map(|value| json!({"knob": format!("k{}={value}", knob.0)})),
+        );
+    }
+
+    let errata_with = |fields: &Value| {
+        let mut rule = json!({"operation": graph.tag(), "engine": subject.tag.engine});
+        fields
+            .as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(name, value)| rule[name] = value.clone());
+        Errata::from_json(&json!({"version": 1, "rules": [rule]}).to_string())
+    };
+    let mut rows = Vec::new();
+    for (fields, should_block) in pairs.iter().flat_map(|pair| pair.iter().zip([true, false])) {
+        let errata = errata_with(fields)?;
+        ensure!(
+            errata.blocks(&subject).is_some() == should_block,
+            "the rule with {fields} was misjudged"
+        );
+        let verdict = errata.rules[0]
+            .mismatch(&subject)
+            .map_or("blocked".into(), |field| format!("allowed: {field} differs"));
+        rows.push([fields.to_string(), verdict]);
+    }
+
+    // The caller has the last word: a matching rule blocks only if its predicate agrees.
+    for agrees in [true, false] {
+        let is_blocked = errata_with(&json!({}))?.blocks_if(&subject, |_rule| agrees).is_some();
+        rows.push([
+            format!("{{}}, and the caller's predicate says {agrees}"),
+            if is_blocked { "blocked" } else { "allowed" }.into(),
+        ]);
+    }
+    say!("\nRules with the operation and engine of {}:", plan.tag());
+    output::table(&["the rule's other fields", "the plan is"], rows);
+    Ok(())
+}

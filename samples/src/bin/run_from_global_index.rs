@@ -1,0 +1,123 @@
+//! Skip the heuristics: list every engine that accepts a graph, pick one by index and set its knobs.
+//!
+//! An engine is a family of kernels, and its knobs choose among them. Indices and knobs change
+//! between GPUs and cuDNN versions, so a program must ask for them and never assume them.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Parser;
+use common::harness::plan_table;
+use common::harness::stop::Stop;
+use common::{ConvLesson, Harness, Problem, output, say};
+use cudnn::{Candidates, Engine, EngineConfig, Graph, KnobType, PlanTag};
+use itertools::Itertools;
+
+/// List the engines that accept a graph, and run one with the knobs you choose.
+#[derive(Parser)]
+#[command(after_help = "Examples:
+  run_from_global_index
+  run_from_global_index --engine 0
+  run_from_global_index --op fprop --dtype f16 --layout nhwc --knob TILE_SIZE=4")]
+struct Args {
+    /// The engine's global index [default: the first that builds]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    engine: Option<u32>,
+    /// A knob to set, as TILE_SIZE=4 or k2=4. It may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = PlanTag::parse_knob)]
+    knob: Vec<(KnobType, i64)>,
+}
+
+fn main() -> ExitCode {
+    ConvLesson {
+        name: env!("CARGO_BIN_NAME"),
+        default: "--op wgrad --input 4,32,16,16 --filter 32,32,3,3 --pad 1 --dtype f32 --layout nchw",
+        nvidia: Some("--op wgrad --input 1,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution"),
+    }
+    .run(lesson)
+}
+
+fn lesson(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
+    let graph = problem.graph().build(harness.target())?;
+
+    // Every index below the count names an engine, and most of them refuse any given graph.
+    let engines = graph.engines()?;
+    say!("engines  {} of {} accept this graph", engines.len(), graph.engine_count()?);
+    print_engines(&engines, harness);
+
+    // An engine with values for its knobs is a config. Knobs left out keep cuDNN's default.
+    let configs: Vec<EngineConfig> = match (args.engine, args.knob.is_empty()) {
+        (Some(index), _) => {
+            vec![engine_by_index(&graph, index, &engines)?.config(args.knob.clone())?]
+        }
+        (None, false) => {
+            engines.iter().flat_map(|engine| engine.config(args.knob.clone())).collect()
+        }
+        (None, true) => {
+            let unchanged = engines.iter().flat_map(|engine| engine.config([]));
+            engines.iter().flat_map(with_one_knob_changed).chain(unchanged).collect()
+        }
+    };
+    let knobs = args.knob.iter().map(|(knob, value)| format!("{knob}={value}")).join(" and ");
+    common::require!(
+        args.knob.is_empty() || !configs.is_empty(),
+        "no engine in the table allows {knobs}"
+    );
+
+    // A value inside a knob's range can still be refused for this graph, so building is the test.
+    let candidates = harness.filter().build_first(&configs);
+    if args.engine.is_some() {
+        explain_refusal(&candidates, &engines, harness)?;
+    }
+    let plan = harness.record(&graph, candidates)?.remove(0);
+
+    harness.on_gpu(|gpu| {
+        let pack = gpu.bind(&plan)?;
+        gpu.verify(&pack, || pack.execute(gpu.handle()))
+    })?;
+    Ok(())
+}
+
+/// Each knob in turn, one step above its least value.
+fn with_one_knob_changed(engine: &Engine) -> impl Iterator<Item = EngineConfig> {
+    engine.knobs().iter().flat_map(|knob| engine.config([(knob.kind, knob.min + knob.step)]))
+}
+
+fn engine_by_index(graph: &Graph, index: u32, engines: &[Engine]) -> Result<Engine> {
+    let allowed = engines.iter().map(Engine::index).join(", ");
+    match graph.engine(index) {
+        Ok(engine) => Ok(engine),
+        Err(cudnn::Error::Invalid(why)) => {
+            bail!(common::Invalid(format!("{why}. These accept it: {allowed}")))
+        }
+        Err(why) => bail!(Stop::Skipped(format!(
+            "engine {index} refuses this graph ({why}). These accept it: {allowed}"
+        ))),
+    }
+}
+
+fn explain_refusal(candidates: &Candidates, engines: &[Engine], harness: &Harness) -> Result<()> {
+    let cudnn::Candidate { tag, plan: Err(why), .. } = &candidates.0[0] else { return Ok(()) };
+    harness.list(candidates);
+    let knobs = engines
+        .iter()
+        .filter(|engine| engine.index() == tag.engine)
+        .flat_map(Engine::knobs)
+        .join(", ");
+    bail!(Stop::Skipped(format!(
+        "{tag} gives no plan ({why}). Try another engine, or other values from: {knobs}"
+    )))
+}
+
+fn print_engines(engines: &[Engine], harness: &Harness) {
+    let rows = engines.iter().map(|engine| {
+        [
+            engine.index().to_string(),
+            plan_table::letters(&engine.notes().names()),
+            engine.knobs().iter().join(" "),
+        ]
+    });
+    output::table(&[">engine", "notes", "knobs, as NAME(number)=least..greatest/step"], rows);
+    plan_table::legend(&engines.iter().flat_map(|engine| engine.notes().names()).collect_vec());
+    harness.detail("engines", engines.iter().map(plan_table::engine_json).collect_vec());
+}

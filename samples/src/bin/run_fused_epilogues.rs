@@ -1,0 +1,176 @@
+//! Write your own fusion: y = activation(conv(x, w)·scale + b), as one kernel that cuDNN compiles.
+//!
+//! No precompiled kernel can cover every epilogue, so building such a plan runs NVRTC for a moment.
+//! With `--dtype i8` or `f8` the epilogue also converts to real values and back, at no extra pass.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use common::output::duration;
+use common::{Activation, ConvLesson, DType, Fused, Harness, Layout, Problem, Step, output, say};
+use cudnn::{DataType, Graph, GraphBuilder, Heuristic, Pointwise, Tensor};
+use itertools::{Itertools, iproduct};
+use rayon::prelude::*;
+
+/// Fuse a scale, a bias and an activation onto a convolution.
+#[derive(Parser)]
+#[command(after_help = "Examples:
+  run_fused_epilogues --activation gelu
+  run_fused_epilogues --dtype i8
+  run_fused_epilogues --dtype f8 --activation swish
+  run_fused_epilogues --matrix")]
+struct Args {
+    /// identity, relu, clamp (to -1..1), sigmoid, swish, gelu or hard-swish
+    #[arg(long, default_value = "relu")]
+    activation: Activation,
+    /// Also show which types, layouts and activations have a plan on this GPU
+    #[arg(long)]
+    matrix: bool,
+}
+
+fn main() -> ExitCode {
+    ConvLesson {
+        name: env!("CARGO_BIN_NAME"),
+        default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f16 --layout nhwc",
+        nvidia: None,
+    }
+    .run_on(|args: &Args, problem| epilogue(problem, args.activation), lesson)
+}
+
+/// An 8-bit tensor holds real values divided by a scale. The epilogue works on the real values.
+fn epilogue(problem: Problem, activation: Activation) -> Result<Fused> {
+    let core = vec![Step::Scale, Step::Bias, Step::Activate(activation)];
+    let multiply = |name, value| vec![Step::Multiply { name, value }];
+    let steps = match problem.dtype {
+        DType::I8 => {
+            [multiply("dequantise", 1.0 / 64.0), core, multiply("requantise", 32.0)].concat()
+        }
+        // The largest magnitude tells FP8 training which scale to use next time.
+        DType::F8 => {
+            [multiply("dequantise", 0.5), core, vec![Step::Amax], multiply("requantise", 16.0)]
+                .concat()
+        }
+        _ => core,
+    };
+    Ok(Fused::new(problem, steps)?)
+}
+
+fn describe(fused: &Fused) -> GraphBuilder {
+    let (problem, mut graph) = (&fused.problem, Graph::builder());
+    let x = graph.tensor("x", problem.x());
+    let w = graph.tensor("w", problem.w());
+    let mut t = graph.conv_fprop(x, w, problem.conv());
+    let rank = problem.input.len();
+    for step in &fused.steps {
+        let (mode, operand) = match *step {
+            Step::Scale => (Pointwise::Mul, graph.tensor("scale", fused.per_channel().spec())),
+            Step::Bias => (Pointwise::Add, graph.tensor("b", fused.per_channel().spec())),
+            Step::Residual { alpha, alpha2 } => {
+                (Pointwise::ScaledAdd { alpha, alpha2 }, graph.tensor("z", problem.y()))
+            }
+            // A scalar is passed by value when the plan runs, so changing it compiles nothing.
+            Step::Multiply { name, .. } => (Pointwise::Mul, graph.scalar(name, rank)),
+            Step::Activate(activation) => {
+                t = activate(&mut graph, t, activation, rank);
+                continue;
+            }
+            Step::Amax => {
+                let amax = graph.amax(t);
+                graph.output_as("amax", amax, DataType::F32);
+                continue;
+            }
+        };
+        t = graph.pointwise(mode, &[t, operand]);
+    }
+    graph.output("y", t);
+    graph
+}
+
+fn activate(graph: &mut GraphBuilder, t: Tensor, activation: Activation, rank: usize) -> Tensor {
+    match activation {
+        Activation::Identity => t,
+        Activation::Relu => graph.pointwise(Pointwise::Relu, &[t]),
+        Activation::Clamp => graph.pointwise(Pointwise::Clamp { low: -1.0, high: 1.0 }, &[t]),
+        Activation::Sigmoid => graph.pointwise(Pointwise::Sigmoid, &[t]),
+        Activation::Swish => graph.pointwise(Pointwise::Swish, &[t]),
+        Activation::Gelu => graph.pointwise(Pointwise::Gelu, &[t]),
+        // cuDNN has no hard-swish, so it is put together: t·clamp(t + 3, 0, 6)/6.
+        Activation::HardSwish => {
+            let (three, sixth) = (graph.scalar("three", rank), graph.scalar("sixth", rank));
+            let shifted = graph.pointwise(Pointwise::Add, &[t, three]);
+            let gate = graph.pointwise(Pointwise::Clamp { low: 0.0, high: 6.0 }, &[shifted]);
+            let gated = graph.pointwise(Pointwise::Mul, &[t, gate]);
+            graph.pointwise(Pointwise::Mul, &[gated, sixth])
+        }
+    }
+}
+
+fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
+    if args.matrix && !harness.is_rehearsal() {
+        print_matrix(&fused.problem, harness);
+    }
+    let builder = describe(fused);
+    let graph = builder.build(harness.target())?;
+    let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+    let plan = harness.record(&graph, harness.filter().build_first(&configs))?.remove(0);
+    let how =
+        if plan.notes().compiles_at_run_time() { "compiled" } else { "precompiled, and built" };
+    say!("plan     {how} in {}, which a program pays once", duration(plan.build_time()));
+
+    let together = harness.on_gpu(|gpu| {
+        let pack = gpu.bind(&plan)?;
+        gpu.verify(&pack, || pack.execute(gpu.handle()))
+    })?;
+    if let Some((together, apart)) =
+        together.zip(harness.compare_unfused(&builder, fused.problem.dtype)?)
+    {
+        say!(
+            "time     fused {together:.1} µs, unfused {apart:.1} µs: {:.2}× the speed",
+            apart / together
+        );
+    }
+    Ok(())
+}
+
+/// Only a built plan proves support, so this compiles each cell, on all cores.
+fn print_matrix(problem: &Problem, harness: &Harness) {
+    let (target, filter) = (harness.target(), harness.filter());
+    let builds = |dtype, layout, activation| -> Result<bool> {
+        let fused = epilogue(problem.with(|p| (p.dtype, p.layout) = (dtype, layout))?, activation)?;
+        let configs = describe(&fused)
+            .build(&target.for_another_thread()?)?
+            .heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+        Ok(!filter.build_first(&configs).plans().is_empty())
+    };
+    let missing = if target.handle().is_some() { "no" } else { "unknown" };
+    let cases = iproduct!(
+        DType::ALL[1..].iter().copied(),
+        [Layout::Nhwc, Layout::Nchw],
+        Activation::ALL.iter().copied()
+    )
+    .collect_vec();
+    let cells: Vec<_> = cases
+        .par_iter()
+        .map(|&(dtype, layout, activation)| {
+            (
+                dtype,
+                layout,
+                activation,
+                if builds(dtype, layout, activation).unwrap_or(false) { "yes" } else { missing },
+            )
+        })
+        .collect();
+
+    let names = Activation::ALL.iter().map(ToString::to_string).collect_vec();
+    let headings =
+        ["type", "layout"].into_iter().chain(names.iter().map(String::as_str)).collect_vec();
+    let rows = cells.chunks(names.len()).map(|row| {
+        [row[0].0.to_string(), row[0].1.to_string()]
+            .into_iter()
+            .chain(row.iter().map(|cell| cell.3.to_owned()))
+    });
+    output::table(&headings, rows);
+    let as_json = |(dtype, layout, activation, supported): &_| serde_json::json!({"dtype": dtype, "layout": layout, "activation": activation, "supported": supported});
+    harness.detail("matrix", cells.iter().map(as_json).collect_vec());
+}

@@ -1,0 +1,115 @@
+//! Train a small network with cuDNN alone: y = conv(relu(conv(x, w1)), w2), fitted to a target.
+//!
+//! One step is seven small plans, and launching them takes the CPU longer than the GPU takes to run
+//! them. A CUDA graph records the step once and replays it with a single launch.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use common::harness::timing;
+use common::host::network::Network;
+use common::{ConvLesson, Harness, say};
+use cudnn::{Graph, GraphBuilder, Pointwise};
+use gpu::{Recording, Timer};
+
+/// Run the forward pass, both gradients and the weight update of a two-layer network.
+#[derive(Parser)]
+#[command(after_help = "Examples:
+  run_training_step
+  run_training_step --steps 200 --dtype bf16")]
+struct Args {
+    /// How many steps to train for
+    #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=100_000))]
+    steps: u32,
+}
+
+fn main() -> ExitCode {
+    ConvLesson {
+        name: env!("CARGO_BIN_NAME"),
+        default: "--input 8,16,16,16 --filter 32,16,3,3 --pad 1 --dtype f16 --layout nhwc",
+        nvidia: None,
+    }
+    .run_on(|_: &Args, problem| Ok(Network::new(problem)?), lesson)
+}
+
+/// The step as seven graphs. They pass tensors to each other by name.
+fn describe(Network { first, second, loss_scale, learning_rate }: &Network) -> [GraphBuilder; 7] {
+    let x = ("x", first.x());
+    let [h, target, dy, dh] = ["h", "target", "dy", "dh"].map(|name| (name, first.y()));
+    let [w1, dw1] = ["w1", "dw1"].map(|name| (name, first.w()));
+    let [w2, dw2] = ["w2", "dw2"].map(|name| (name, second.w()));
+    let descend = Pointwise::ScaledAdd { alpha: 1.0, alpha2: -learning_rate };
+    [
+        Graph::function("h", [&x, &w1], |g, [x, w]| {
+            let sum = g.conv_fprop(x, w, first.conv());
+            g.pointwise(Pointwise::Relu, &[sum])
+        }),
+        // The gradient of a squared error is the difference, so y itself need never be stored.
+        Graph::function("dy", [&h, &w2, &target], |g, [h, w, target]| {
+            let y = g.conv_fprop(h, w, second.conv());
+            g.pointwise(
+                Pointwise::ScaledAdd { alpha: *loss_scale, alpha2: -loss_scale },
+                &[y, target],
+            )
+        }),
+        // dgrad carries the gradient back through a layer, and ReLU's backward is fused onto it.
+        Graph::function("dh", [&dy, &w2, &h], |g, [dy, w, h]| {
+            let unmasked = g.conv_dgrad(dy, w, second.conv(), &second.input);
+            g.pointwise(Pointwise::ReluBackward, &[unmasked, h])
+        }),
+        Graph::function("dw2", [&h, &dy], |g, [h, dy]| {
+            g.conv_wgrad(h, dy, second.conv(), &second.filter)
+        }),
+        Graph::function("dw1", [&x, &dh], |g, [x, dh]| {
+            g.conv_wgrad(x, dh, first.conv(), &first.filter)
+        }),
+        Graph::function("w1_next", [&w1, &dw1], |g, operands| g.pointwise(descend, &operands)),
+        Graph::function("w2_next", [&w2, &dw2], |g, operands| g.pointwise(descend, &operands)),
+    ]
+}
+
+fn lesson(args: &Args, network: &Network, harness: &Harness) -> Result<()> {
+    let plans = harness.first_plans(&describe(network))?;
+
+    harness.on_gpu(|gpu| {
+        let packs = gpu.bind_each(&plans)?;
+        gpu.verify_chain(&packs)?;
+        say!("checked  both gradients, and every tensor on the way to them");
+
+        // While a stream is being captured, its work is recorded and does not run.
+        let launch_each = || packs.iter().try_for_each(|pack| pack.execute(gpu.handle()));
+        let recording = Recording::capture(gpu.device(), 1, &launch_each)?;
+        let replay = || Ok(recording.replay()?);
+        gpu.try_packs(&packs, &replay)?;
+
+        let timers = [
+            Timer::without_graph(gpu.device(), &launch_each)?,
+            Timer::without_graph(gpu.device(), &replay)?,
+        ];
+        let times: Vec<f64> =
+            timing::sample(&timers, timing::CAREFUL)?.iter().map(|timing| timing.micros).collect();
+        say!(
+            "time     {:.1} µs a step launched plan by plan, {:.1} µs as a CUDA graph",
+            times[0],
+            times[1]
+        );
+        harness
+            .detail("step_us", serde_json::json!({"launches": times[0], "cuda_graph": times[1]}));
+
+        // A recording holds addresses, so new weights are copied to where it expects them.
+        let mut losses = Vec::new();
+        for _ in 0..args.steps {
+            replay()?;
+            gpu.buffer("w1")?.copy_from(&gpu.buffer("w1_next")?)?;
+            gpu.buffer("w2")?.copy_from(&gpu.buffer("w2_next")?)?;
+            losses.push(network.mean_squared_error(&gpu.read("dy")?));
+        }
+        let (first, last) = (losses[0], losses[losses.len() - 1]);
+        say!("loss     {first:.4} at first, {last:.4} after {} steps", args.steps);
+        harness.detail("losses", losses);
+        ensure!(last < first, "the loss did not fall: it went from {first} to {last}");
+        Ok(())
+    })?;
+    Ok(())
+}

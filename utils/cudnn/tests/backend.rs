@@ -1,0 +1,189 @@
+//! Real cuDNN, from the library folder in `CUDNN_PATH`: planning on a profile, and executing on a GPU.
+
+use std::alloc::{GlobalAlloc, System};
+use std::cell::Cell;
+
+use cudnn::errata::{Errata, Rule};
+use cudnn::*;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it forwards to the system allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: std::alloc::Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's contract is the system allocator's.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: std::alloc::Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const A: Search = Search::Heuristic(Heuristic::A);
+
+fn library() -> Cudnn {
+    Cudnn::open(
+        std::env::var_os("CUDNN_PATH")
+            .expect("CUDNN_PATH must name cuDNN's library folder")
+            .as_ref(),
+    )
+    .unwrap()
+}
+
+fn profile(name: &str) -> Target {
+    let h100 = include_str!("../../../common/devices/h100.json");
+    DeviceProfile::from_json(library(), &h100.replace("NVIDIA H100 80GB HBM3", name))
+        .unwrap()
+        .into()
+}
+
+fn handle() -> Handle {
+    Handle::new(library(), &gpu::Driver::load().unwrap().open(0).unwrap()).unwrap()
+}
+
+fn graph(target: &Target, batch: u64) -> Graph {
+    let spec = |dims: &[u64]| TensorSpec::new(DataType::F32, dims, Layout::ChannelsFirst);
+    let inputs = [("x", spec(&[batch, 32, 28, 28])), ("w", spec(&[64, 32, 3, 3]))];
+    Graph::function("y", inputs.each_ref(), |g, [x, w]| g.conv_fprop(x, w, Conv::new(2)))
+        .build(target)
+        .unwrap()
+}
+
+fn plans(graph: &Graph, filter: &PlanFilter) -> Vec<Plan> {
+    filter.build_all(&graph.heuristics(&Heuristic::ALL).unwrap()).plans()
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn every_offered_tag_names_its_plan_again() {
+    let graph = graph(&profile("GPU"), 8);
+    let plans = plans(&graph, &PlanFilter::new());
+    assert!(plans.iter().any(|plan| plan.tag().knobs.len() > 1));
+    for plan in plans {
+        let again =
+            graph.config(&plan.tag().to_string().parse().unwrap()).unwrap().build().unwrap();
+        assert_eq!((again.tag(), again.workspace_bytes()), (plan.tag(), plan.workspace_bytes()));
+    }
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn filters_leave_out_what_they_name() {
+    let graph = graph(&profile("GPU"), 8);
+    let all = plans(&graph, &PlanFilter::new());
+    let no_tf32 = plans(&graph, &PlanFilter::new().without_tf32());
+    let no_workspace = plans(&graph, &PlanFilter::new().max_workspace(0));
+    assert!(
+        (1..all.len()).contains(&no_tf32.len()) && (1..all.len()).contains(&no_workspace.len())
+    );
+    assert!(no_tf32.iter().all(|plan| !plan.notes().has(NumericalNote::TENSOR_CORE)));
+    assert!(no_workspace.iter().all(|plan| plan.workspace_bytes() == 0));
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_cache_serves_only_its_own_key_and_never_a_blocked_plan() {
+    let (folder, any, target) = (tempfile::tempdir().unwrap(), PlanFilter::new(), profile("GPU"));
+    let cache = || PlanCache::at(folder.path().join("plans.json"));
+    let hit =
+        |graph: &Graph, search, filter: &PlanFilter| match cache().lookup(graph, search, filter) {
+            Lookup::Hit(plan) => Some(plan.tag().clone()),
+            Lookup::Miss(_) => None,
+        };
+    let ours = graph(&target, 8);
+    let plans = plans(&ours, &any);
+    cache().store(&plans[0], A, &any).unwrap();
+    assert_eq!(hit(&graph(&target, 8), A, &any).as_ref(), Some(plans[0].tag()));
+
+    let errata = Errata { rules: vec![Rule::for_engine("test", "ConvFwd", plans[0].tag().engine)] };
+    assert_eq!(hit(&ours, A, &any.clone().with_errata(errata)), None);
+    assert_eq!(hit(&ours, A, &any.clone().max_workspace(1 << 40)), None);
+    assert_eq!(hit(&ours, Search::Heuristic(Heuristic::B), &any), None);
+    assert_eq!(hit(&graph(&target, 9), A, &any), None);
+    assert_eq!(hit(&graph(&profile("another GPU"), 8), A, &any), None);
+
+    let mut patient = cache().after_wins(2);
+    assert_eq!(patient.store(&plans[1], Search::Tuned, &any).unwrap(), Stored::AfterMoreWins(1));
+    assert_eq!(hit(&ours, A, &any).as_ref(), Some(plans[0].tag()));
+    assert_eq!(patient.store(&plans[1], Search::Tuned, &any).unwrap(), Stored::Yes);
+    assert_eq!(hit(&ours, A, &any).as_ref(), Some(plans[1].tag()));
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_saved_plan_loads_only_where_it_was_built() {
+    let (file, ours) = (tempfile::NamedTempFile::new().unwrap(), graph(&profile("GPU"), 8));
+    let plan = plans(&ours, &PlanFilter::new()).remove(0);
+    SavedPlan::of(&plan).unwrap().write(file.path()).unwrap();
+    let saved = SavedPlan::read(file.path()).unwrap();
+    assert_eq!(saved.load(&ours).unwrap().workspace_bytes(), plan.workspace_bytes());
+    for other in [graph(&profile("GPU"), 9), graph(&profile("another GPU"), 8)] {
+        assert!(matches!(saved.load(&other), Err(Error::Invalid(_))));
+    }
+    let text = std::fs::read_to_string(file.path()).unwrap();
+    std::fs::write(file.path(), text.replace("28", "29")).unwrap();
+    assert!(SavedPlan::read(file.path()).unwrap_err().to_string().contains("checksum"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_bad_buffers_are_refused_and_execution_allocates_nothing() {
+    let (handle, elsewhere) = (handle(), handle());
+    let graph = graph(&handle.clone().into(), 8);
+    let plan = plans(&graph, &PlanFilter::new())
+        .into_iter()
+        .find(|plan| plan.workspace_bytes() > 0)
+        .unwrap();
+    let alloc = |bytes: u64| handle.gpu().upload(&vec![0; bytes as usize]).unwrap();
+    let [x, w, y] = ["x", "w", "y"].map(|name| alloc(graph.tensor(name).unwrap().spec.bytes()));
+    let workspace = alloc(plan.workspace_bytes());
+    let refusal = |x: &gpu::Buffer, workspace| {
+        plan.bind([("x", x), ("w", &w), ("y", &y)], workspace).unwrap_err().to_string()
+    };
+
+    assert!(refusal(&w, &workspace).contains("for x has"));
+    assert!(
+        refusal(&alloc(1 << 21).slice(4..1 << 21).unwrap(), &workspace).contains("not aligned")
+    );
+    assert!(refusal(&y, &workspace).contains("overlaps"));
+    assert!(
+        refusal(&elsewhere.gpu().alloc(x.len()).unwrap(), &workspace).contains("another stream")
+    );
+    assert!(refusal(&x, &alloc(1)).contains("for the workspace has"));
+    assert!(
+        plan.bind([("x", &x), ("w", &w)], &workspace)
+            .unwrap_err()
+            .to_string()
+            .contains("y is not bound")
+    );
+
+    // Bound by uid, and the pack alone keeps x, w and the workspace alive.
+    y.fill(0xff).unwrap();
+    let pack = plan.bind([(1, x), (2, w), (3, y.clone())], &workspace).unwrap();
+    drop(workspace);
+    pack.execute(&handle).unwrap();
+    let before = ALLOCATIONS.get();
+    (0..100).for_each(|_| pack.execute(&handle).unwrap());
+    assert_eq!(ALLOCATIONS.get(), before);
+    assert!(y.read().unwrap().as_chunks().0.iter().all(|bytes| f32::from_le_bytes(*bytes) == 0.0));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_profile_of_the_gpu_plans_but_shares_no_cache_entry() {
+    let (handle, any) = (handle(), PlanFilter::new());
+    let described =
+        DeviceProfile::from_json(library(), &DeviceProfile::of(&handle).unwrap().to_json())
+            .unwrap();
+    let mut cache = PlanCache::in_memory();
+    cache.store(&plans(&graph(&described.into(), 8), &any)[0], A, &any).unwrap();
+    assert!(matches!(cache.lookup(&graph(&handle.into(), 8), A, &any), Lookup::Miss(Miss::Absent)));
+}
