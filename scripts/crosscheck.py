@@ -119,7 +119,7 @@ def confirm(folder: Path) -> bool:
     report = json.loads((folder / "report.json").read_bytes())
     data = {file.stem: torch.from_numpy(np.load(file)).double() for file in folder.glob("*.npy")}
     errors = {
-        name: float((data[name] - want.detach()).norm() / want.detach().norm().clamp_min(1e-300))
+        name: float((data[name] - want).detach().norm() / want.detach().norm().clamp_min(1e-300))
         for name, want in expected(report["problem"], data).items()
     }
     agrees = all(error <= bound(report) for error in errors.values())

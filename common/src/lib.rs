@@ -5,6 +5,7 @@
 //!
 //! A lesson needs only what is exported here.
 
+pub mod catalogue;
 pub mod harness;
 pub mod host;
 

@@ -39,6 +39,7 @@ impl<'a> Job<'a> {
 }
 
 /// What a lesson gets on a GPU. The inputs are already uploaded.
+#[derive(Clone)]
 pub struct Bench<'a> {
     pub(super) harness: &'a Harness,
     handle: &'a Handle,
@@ -75,6 +76,11 @@ impl<'a> Bench<'a> {
             layouts: RefCell::default(),
             device_reference: OnceCell::new(),
         })
+    }
+
+    /// The same memory and reference, with results recorded in a comparison's section.
+    pub fn for_section<'b>(&'b self, harness: &'b Harness) -> Bench<'b> {
+        Bench { harness, ..self.clone() }
     }
 
     pub fn handle(&self) -> &'a Handle {

@@ -70,14 +70,14 @@ pub struct Finished {
 
 /// Runs `command` for at most `limit`. Whatever it started ends with it.
 pub fn run(command: &mut Command, limit: Duration) -> io::Result<Finished> {
-    run_while_alive(command, limit, |_| false)
+    run_while_alive(command, limit, || false)
 }
 
-/// Like [`run`]. The limit starts again whenever `progressed`, given the size of stdout, says so.
+/// Like [`run`]. The limit starts again whenever `progressed` says so.
 pub fn run_while_alive(
     command: &mut Command,
     limit: Duration,
-    mut progressed: impl FnMut(u64) -> bool,
+    mut progressed: impl FnMut() -> bool,
 ) -> io::Result<Finished> {
     // Files in memory need no writable folder, and unlike pipes never block a talkative child.
     let capture = || {
@@ -95,7 +95,7 @@ pub fn run_while_alive(
     let mut child = command.process_group(0).spawn()?;
     let mut since = Instant::now();
     let ending = loop {
-        if progressed(stdout.metadata()?.len()) {
+        if progressed() {
             since = Instant::now();
         }
         match child.try_wait()? {

@@ -1,6 +1,8 @@
 //! The host's view of a tensor or a problem, in cuDNN's terms.
 
-use cudnn::{Conv, ConvMode, DataType, Graph, GraphBuilder, Notes, NumericalNote, TensorSpec};
+use cudnn::{
+    Conv, ConvMode, DataType, Graph, GraphBuilder, KnobType, NumericalNote, Plan, TensorSpec,
+};
 
 use crate::host::check::Shortcuts;
 use crate::host::dims::{Layout, Storage};
@@ -58,33 +60,61 @@ impl Problem {
         conv.stride(&self.stride).dilation(&self.dilation).mode(mode).alpha(self.alpha)
     }
 
-    /// The one-operation graph that `run_from_heuristics` builds step by step.
-    pub fn graph(&self) -> GraphBuilder {
-        let mut graph = Graph::builder();
-        let [first, second, name] = self.op.tensors();
-        let [first, second] =
-            [first, second].map(|name| graph.tensor(name, self.storage(name).spec()));
-        let result = match self.op {
+    /// Adds its operation to a graph, on the operands that [`Op::tensors`] names.
+    pub fn convolve(
+        &self,
+        graph: &mut GraphBuilder,
+        [first, second]: [cudnn::Tensor; 2],
+    ) -> cudnn::Tensor {
+        match self.op {
             Op::Fprop => graph.conv_fprop(first, second, self.conv()),
             Op::Dgrad => graph.conv_dgrad(first, second, self.conv(), self.x().dims()),
             Op::Wgrad => graph.conv_wgrad(first, second, self.conv(), self.w().dims()),
-        };
-        graph.output(name, result);
-        graph
+        }
+    }
+
+    /// The one-operation graph that `run_from_heuristics` builds step by step.
+    pub fn graph(&self) -> GraphBuilder {
+        let [first, second, result] =
+            self.op.tensors().map(|name| (name, self.storage(name).spec()));
+        Graph::function(result.0, [&first, &second], |graph, operands| {
+            self.convolve(graph, operands)
+        })
     }
 }
 
 impl Shortcuts {
-    /// What any of these engines may do, when each passes its result to the next.
-    pub fn of<'a>(engines: impl Iterator<Item = &'a Notes> + Clone) -> Shortcuts {
+    /// What any of these plans may do, when each passes its result to the next.
+    pub fn of<'a>(plans: impl Iterator<Item = &'a Plan> + Clone) -> Shortcuts {
         let any = |wanted: [NumericalNote; 2]| {
-            engines.clone().any(|notes| wanted.iter().any(|&note| notes.has(note)))
+            plans.clone().any(|plan| wanted.iter().any(|&note| plan.notes().has(note)))
         };
+        let split = |plan: &Plan| {
+            [KnobType::SPLIT_K, KnobType::SPLIT_K_SLC]
+                .iter()
+                .filter_map(|knob| plan.tag().knobs.get(knob))
+                .max()
+                .map(|&slices| slices as u64)
+        };
+        let narrow: Vec<Option<u64>> =
+            plans.clone().filter(|plan| has_narrow_sums(plan)).map(split).collect();
         Shortcuts {
             tensor_cores: any([NumericalNote::TENSOR_CORE, NumericalNote::DOWN_CONVERT_INPUTS]),
             transform: any([NumericalNote::WINOGRAD, NumericalNote::FFT]),
-            narrow_sums: any([NumericalNote::REDUCED_PRECISION_REDUCTION; 2]),
-            roundings: engines.clone().skip(1).count() as u32,
+            narrow_sums: !narrow.is_empty(),
+            slices: narrow.into_iter().sum(),
+            roundings: plans.clone().skip(1).count() as u32,
         }
     }
+}
+
+/// Some split-K engines round their partial sums in both f16 and bf16, and say so only for f16.
+pub fn has_narrow_sums(plan: &Plan) -> bool {
+    let (note, graph, tag) = (NumericalNote::REDUCED_PRECISION_REDUCTION, plan.graph(), plan.tag());
+    let is_split_bf16 = graph.tensors()[0].spec.dtype() == DataType::Bf16
+        && tag.knobs.get(&KnobType::SPLIT_K).is_some_and(|&slices| slices != 1);
+    let in_f16 =
+        || graph.retyped(DataType::Bf16, DataType::F16).build(graph.target())?.engine(tag.engine);
+    plan.notes().has(note)
+        || (is_split_bf16 && in_f16().is_ok_and(|engine| engine.notes().has(note)))
 }

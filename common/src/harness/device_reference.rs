@@ -14,6 +14,7 @@ use crate::host::problem::{Op, Problem};
 use crate::host::workload::TensorDef;
 use crate::require;
 
+#[derive(Clone)]
 pub struct DeviceReference {
     kernels: Kernels,
     output: TensorDef,
@@ -22,7 +23,7 @@ pub struct DeviceReference {
     expectation: Expectation,
 }
 
-fn element(dtype: DType) -> Element {
+pub fn element(dtype: DType) -> Element {
     match dtype {
         DType::F64 => Element::F64,
         DType::F32 => Element::F32,

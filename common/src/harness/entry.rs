@@ -160,17 +160,7 @@ fn prepare(name: &str, flags: Flags, workload: Arc<dyn Workload>) -> Result<(Har
     }
 
     let place = device::open(&flags.device, flags.cudnn.as_deref())?;
-    match &place.target {
-        Some(Target::Gpu(handle)) => memory::require_on_device(
-            &*workload,
-            &handle.gpu().info().name,
-            handle.gpu().info().memory,
-        )?,
-        Some(Target::Profile(profile)) => {
-            memory::require_on_device(&*workload, profile.name(), profile.memory())?
-        }
-        None => {}
-    }
+    place.target.iter().try_for_each(|target| memory::require_on_device(&*workload, target))?;
     introduce(&place);
     say!("problem  {}", workload.flags());
     let harness = on_host.elsewhere(place.target, workload, false);
@@ -338,8 +328,7 @@ impl Harness {
     /// Prints the plans, fills in `report`, and decides the status.
     fn finish(self, result: Result<()>, device: &Device, report: &mut Report) -> Result<Status> {
         let target = self.shared.target.as_ref();
-        *report = self.shared.report.replace(Report::new(""));
-        (report.main, report.environment) = (self.section.take(), Environment::of(target));
+        *report = Report { environment: Environment::of(target), ..self.report() };
         report.provider.get_or_insert_with(|| "cudnn".into());
         plan_table::print(&report.main, self.workload.work(), self.flags().all);
 
@@ -400,7 +389,10 @@ fn conclude(mut report: Report, result: Result<Status>) -> ExitCode {
     }
     let (status, reason) = (report.status, report.reason.as_deref().unwrap_or_default());
     match status {
-        Status::Passed => say!("passed: {} GPU results agree with the reference.", report.verified),
+        Status::Passed => say!(
+            "passed: the GPU agrees with the reference in every run checked ({}).",
+            report.verified
+        ),
         Status::Planned => {
             say!("planned: cuDNN planned this, and nothing was executed. No GPU was tested.")
         }

@@ -1,6 +1,7 @@
 //! Device memory that shows what a kernel did wrong, and the limits on a problem's size.
 
 use anyhow::Result;
+use cudnn::Target;
 use gpu::{Buffer, Gpu};
 use sysinfo::{MemoryRefreshKind, System};
 
@@ -42,7 +43,11 @@ pub fn trespass(name: &str, buffer: &Buffer) -> gpu::Result<Option<String>> {
 }
 
 /// Refuses a workload whose tensors do not fit in a device's whole memory.
-pub fn require_on_device(workload: &dyn Workload, name: &str, memory: u64) -> Result<()> {
+pub fn require_on_device(workload: &dyn Workload, target: &Target) -> Result<()> {
+    let (name, memory) = match target {
+        Target::Gpu(handle) => (target.name(), handle.gpu().info().memory),
+        Target::Profile(profile) => (target.name(), profile.memory()),
+    };
     let needed = workload.bytes();
     require!(
         needed <= memory,

@@ -2,10 +2,11 @@
 
 pub mod bench;
 pub mod causal;
+pub mod checkup;
 pub mod child;
 mod describe;
 pub mod device;
-mod device_reference;
+pub mod device_reference;
 pub mod entry;
 pub mod flags;
 pub mod int8;
@@ -200,6 +201,18 @@ impl Harness {
         Ok(micros.flatten())
     }
 
+    /// Like the filter's `build_all`, with the configs that compile spread over all cores.
+    pub fn build_in_parallel(&self, configs: &[cudnn::EngineConfig]) -> Candidates {
+        let (target, filter) = (self.target(), self.filter());
+        let build = |config: &cudnn::EngineConfig| match config.notes().compiles_at_run_time() {
+            true => {
+                filter.build_with(config, |config| config.build_on(&target.for_another_thread()?))
+            }
+            false => filter.build(config),
+        };
+        Candidates(configs.par_iter().with_max_len(1).map(build).collect())
+    }
+
     /// [`Self::first_plan`] for each graph. They are built on threads, since each may compile.
     pub fn first_plans(&self, graphs: &[cudnn::GraphBuilder]) -> Result<Vec<Plan>> {
         let (target, filter) = (self.target(), self.filter());
@@ -301,6 +314,11 @@ impl Harness {
 
     pub fn update_row<T>(&self, plan: &Plan, change: impl FnOnce(&mut PlanRow) -> T) -> T {
         change(self.section.borrow_mut().row(&plan.clone().into()))
+    }
+
+    /// The report so far, with this graph as its main one.
+    pub fn report(&self) -> Report {
+        Report { main: self.section.borrow().clone(), ..self.shared.report.borrow().clone() }
     }
 
     /// This graph's part of the report.

@@ -85,6 +85,11 @@ pub fn render<R: IntoIterator<Item: ToString>>(
         table.add_row(row.into_iter().map(|text| cell(text.to_string())).collect::<Vec<_>>());
     }
     for (column, heading) in table.column_iter_mut().zip(headings) {
+        // A tag has no spaces, so it wraps between its knobs.
+        if heading.ends_with("plan") {
+            column.set_delimiter('_');
+        }
+        column.set_padding((0, 2));
         if heading.starts_with('>') {
             column.set_cell_alignment(CellAlignment::Right);
         }

@@ -73,7 +73,7 @@ pub fn print(section: &Section, work: Work, all: bool) {
     let one_graph = section.plans.iter().map(|row| &row.tag.operations).all_equal();
     let was_run = shown.iter().any(|(row, _)| row.rel_error.is_some());
     let rate = format!(">{}", work.unit());
-    let headings = [">#", "plan", "notes", ">workspace", "outcome", ">µs", ">±%", &rate, ">error"];
+    let headings = [">#", "plan", "notes", ">workspace", "outcome", ">µs", &rate, ">error"];
     let columns = if was_run { headings.len() } else { 5 };
     let cells = |&(row, offered): &(&PlanRow, i32)| {
         let cells = [
@@ -82,8 +82,10 @@ pub fn print(section: &Section, work: Work, all: bool) {
             letters(&row.notes),
             row.workspace_bytes.map_or("-".into(), output::bytes),
             row.outcome.to_string(),
-            output::figure(row.time_us),
-            output::figure(row.time_spread.map(|spread| spread * 100.0)),
+            output::figure(row.time_us)
+                + &row
+                    .time_spread
+                    .map_or(String::new(), |spread| format!("±{:.0}%", spread * 100.0)),
             output::figure(row.time_us.filter(|_| one_graph).map(|micros| work.rate(micros))),
             output::error(row.rel_error),
         ];

@@ -1,9 +1,8 @@
 //! What a run found, as data. docs/interface.md describes its JSON.
 
-
 use std::process::ExitCode;
 
-use cudnn::{Candidate, PlanTag, Rejection, Target};
+use cudnn::{Candidate, NumericalNote, PlanTag, Rejection, Target};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -111,10 +110,20 @@ impl From<&Candidate> for PlanRow {
             Err(Rejection::NotSupported(_)) => (Outcome::NotSupported, None),
             Err(_) => (Outcome::Failed, None),
         };
+        let mut notes = notes.clone();
+        if plan.as_ref().is_ok_and(super::describe::has_narrow_sums)
+            && !notes.has(NumericalNote::REDUCED_PRECISION_REDUCTION)
+        {
+            notes.numerical.push(NumericalNote::REDUCED_PRECISION_REDUCTION);
+        }
         PlanRow {
             tag: tag.clone(),
             engine: tag.engine,
-            knobs: tag.knobs.iter().map(|(knob, value)| (knob.0.to_string(), Value::from(*value))).collect(),
+            knobs: tag
+                .knobs
+                .iter()
+                .map(|(knob, value)| (knob.0.to_string(), Value::from(*value)))
+                .collect(),
             notes: notes.names(),
             workspace_bytes,
             outcome,

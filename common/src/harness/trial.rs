@@ -156,7 +156,12 @@ impl Bench<'_> {
 
     /// Checks `run` and records the outcome for each pack. `None` if cuDNN did not execute it.
     pub fn try_packs(&self, packs: &[VariantPack], run: Run) -> Result<Option<Verdict>> {
-        let checked = self.check(&self.job(packs, run)?);
+        self.try_job(packs, &self.job(packs, run)?)
+    }
+
+    /// Like [`Self::try_packs`], for a job that does more than run the packs.
+    pub fn try_job(&self, packs: &[VariantPack], job: &Job) -> Result<Option<Verdict>> {
+        let checked = self.check(job);
         for pack in packs {
             self.harness.update_row(pack.plan(), |row| match &checked {
                 Ok(verdict) => row.set_verdict(verdict),
@@ -176,7 +181,7 @@ impl Bench<'_> {
 
     /// What some packs write, and which shortcuts their notes declare.
     pub fn job<'a>(&self, packs: &'a [VariantPack], run: Run<'a>) -> Result<Job<'a>> {
-        let shortcuts = Shortcuts::of(packs.iter().map(|pack| pack.plan().notes()));
+        let shortcuts = Shortcuts::of(packs.iter().map(VariantPack::plan));
         let mut job = Job { shortcuts, ..Job::new(&[], run) };
         for tensor in packs
             .iter()

@@ -21,6 +21,8 @@ pub struct Shortcuts {
     pub transform: bool,
     /// It rounds partial sums to the output's type.
     pub narrow_sums: bool,
+    /// The most slices that it splits such a sum into, where that is known.
+    pub slices: Option<u64>,
     /// How often it stores an intermediate tensor in the operands' type.
     pub roundings: u32,
 }
@@ -92,7 +94,8 @@ impl Expectation {
             noise += (16.0 * operands.roundoff()).max(1024.0 * sum_roundoff);
         }
         if shortcuts.narrow_sums {
-            noise += 48.0 * operands.roundoff();
+            let partial_sums = shortcuts.slices.map_or(terms / 4.0, |slices| slices as f64);
+            noise += (2.0 + partial_sums.sqrt()).min(48.0) * operands.roundoff();
         }
         // 8-bit workloads keep their intermediates in f32.
         let stored = if operands.bytes() == 1 { DType::F32 } else { operands };

@@ -162,6 +162,9 @@ impl Workload for Fused {
     fn scalars(&self) -> Vec<(&'static str, f32)> {
         let of_step = |step: &Step| match *step {
             Step::Multiply { name, value } => vec![(name, value)],
+            Step::Residual { alpha, alpha2 } => {
+                vec![("alpha", alpha as f32), ("alpha2", alpha2 as f32)]
+            }
             Step::Activate(Activation::HardSwish) => vec![("three", 3.0), ("sixth", 1.0 / 6.0)],
             _ => Vec::new(),
         };

@@ -93,6 +93,10 @@ impl Workload for Network {
         tensors
     }
 
+    fn scalars(&self) -> Vec<(&'static str, f32)> {
+        vec![("loss_scale", self.loss_scale as f32), ("learning_rate", self.learning_rate as f32)]
+    }
+
     fn work(&self) -> Work {
         Work::Flops(2.0 * self.first.flops() + 3.0 * self.second.flops())
     }

@@ -101,8 +101,13 @@ mod tests {
     use crate::host::dtype::DType;
     use crate::host::problem::{Mode, Problem};
 
-    const EVERY_SHORTCUT: Shortcuts =
-        Shortcuts { tensor_cores: true, transform: true, narrow_sums: true, roundings: 1 };
+    const EVERY_SHORTCUT: Shortcuts = Shortcuts {
+        tensor_cores: true,
+        transform: true,
+        narrow_sums: true,
+        slices: None,
+        roundings: 1,
+    };
 
     fn reference(dtype: DType, mode: Mode, fill: Fill) -> Reference {
         let problem = Problem { dtype, mode, ..Problem::new(&[1, 2, 130, 130], &[64, 2, 3, 3]) };

@@ -30,7 +30,7 @@ struct Args {
 fn main() -> ExitCode {
     ConvLesson {
         name: env!("CARGO_BIN_NAME"),
-        default: "--input 32,60,56,56 --filter 64,60,3,3 --pad 1 --dtype f16 --layout nhwc",
+        default: "--input 8,64,56,56 --filter 96,64,3,3 --pad 1 --dtype f16 --layout nchw",
         nvidia: Some(
             "--input 1,32,4,4 --filter 32,32,1,1 --dtype f16 --layout nhwc --mode convolution",
         ),
@@ -64,7 +64,12 @@ fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
         _ => None,
     });
     let excluded: Vec<_> = excluded.collect();
-    say!("limit    {} of workspace excludes {} of {} plans", bytes(limit), excluded.len(), candidates.0.len());
+    say!(
+        "limit    {} of workspace excludes {} of {} plans",
+        bytes(limit),
+        excluded.len(),
+        candidates.0.len()
+    );
     if !excluded.is_empty() {
         table(&["excluded", ">needs"], excluded);
     }

@@ -12,8 +12,7 @@ use common::harness::plan_table::short;
 use common::output::{bytes, duration, timed};
 use common::{Activation, ConvLesson, Fused, Harness, Step, output, say};
 use cudnn::{
-    Candidates, EngineConfig, Graph, GraphBuilder, Heuristic, KernelCache, Lookup, PlanCache,
-    Pointwise, Search,
+    Candidates, Graph, GraphBuilder, Heuristic, KernelCache, Lookup, PlanCache, Pointwise, Search,
 };
 use rayon::prelude::*;
 
@@ -40,37 +39,36 @@ fn main() -> ExitCode {
     }
     .run_on(
         |_: &Args, problem| {
-            Ok(Fused::new(problem, vec![Step::Bias, Step::Activate(Activation::Relu)])?)
+            Ok(Fused::new(
+                problem,
+                vec![Step::Scale, Step::Bias, Step::Activate(Activation::Relu)],
+            )?)
         },
         lesson,
     )
 }
 
+/// No precompiled engine has this epilogue, so each plan is compiled.
 fn describe(fused: &Fused) -> GraphBuilder {
     let mut graph = Graph::builder();
     let x = graph.tensor("x", fused.problem.x());
     let w = graph.tensor("w", fused.problem.w());
-    let b = graph.tensor("b", fused.per_channel().spec());
+    let [scale, b] = ["scale", "b"].map(|name| graph.tensor(name, fused.per_channel().spec()));
     let t = graph.conv_fprop(x, w, fused.problem.conv());
+    let t = graph.pointwise(Pointwise::Mul, &[t, scale]);
     let t = graph.pointwise(Pointwise::Add, &[t, b]);
     let y = graph.pointwise(Pointwise::Relu, &[t]);
     graph.output("y", y);
     graph
 }
 
-/// The heuristics' configs. On a GPU those that compile come first: only they are slow to build.
-fn configs(graph: &Graph) -> Result<Vec<EngineConfig>> {
-    let mut configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    configs.sort_by_key(|config| {
-        config.notes().compiles_at_run_time() != graph.target().handle().is_some()
-    });
-    Ok(configs)
-}
-
 fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
     let (target, filter) = (harness.target(), harness.filter());
-    let graph = describe(fused).build(target)?;
-    let configs = configs(&graph)?;
+    // A profile cannot compile, so there the bare convolution goes through the same steps.
+    let description =
+        || if target.handle().is_some() { describe(fused) } else { fused.problem.graph() };
+    let graph = description().build(target)?;
+    let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
 
     // Threads take configs by index, and build each on a handle of their own.
     let build = |index: usize| {
@@ -108,7 +106,7 @@ fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
     // The key covers every tensor and operation, so an equal graph described later has the same one.
     let mut cache = PlanCache::in_memory();
     cache.store(winner.as_ref().unwrap_or(&plans[0]), Search::Tuned, filter)?;
-    ensure!(describe(fused).key() == graph.key(), "equal graphs have different keys");
+    ensure!(description().key() == graph.key(), "equal graphs have different keys");
     let Lookup::Hit(cached) = cache.lookup(&graph, Search::Tuned, filter) else {
         bail!("the winner was not stored")
     };
@@ -137,7 +135,7 @@ fn serve_changing_shapes(fused: &Fused, harness: &Harness) -> Result<()> {
                     Some(kernels) => kernels,
                     None => kernels.insert(KernelCache::new(&graph)?),
                 };
-                let configs = configs(&graph)?;
+                let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
                 let built = configs.iter().map(|config| {
                     harness.filter().build_with(config, |config| kernels.build(config))
                 });

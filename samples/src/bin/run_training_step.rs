@@ -10,7 +10,7 @@ use clap::Parser;
 use common::harness::timing;
 use common::host::network::Network;
 use common::{ConvLesson, Harness, say};
-use cudnn::{Graph, GraphBuilder, Pointwise};
+use cudnn::{Graph, GraphBuilder, Pointwise, Tensor};
 use gpu::{Recording, Timer};
 
 /// Run the forward pass, both gradients and the weight update of a two-layer network.
@@ -34,12 +34,17 @@ fn main() -> ExitCode {
 }
 
 /// The step as seven graphs. They pass tensors to each other by name.
-fn describe(Network { first, second, loss_scale, learning_rate }: &Network) -> [GraphBuilder; 7] {
+fn describe(Network { first, second, .. }: &Network) -> [GraphBuilder; 7] {
     let x = ("x", first.x());
     let [h, target, dy, dh] = ["h", "target", "dy", "dh"].map(|name| (name, first.y()));
     let [w1, dw1] = ["w1", "dw1"].map(|name| (name, first.w()));
     let [w2, dw2] = ["w2", "dw2"].map(|name| (name, second.w()));
-    let descend = Pointwise::ScaledAdd { alpha: 1.0, alpha2: -learning_rate };
+    let rank = first.input.len();
+    let descend = |g: &mut GraphBuilder, [w, dw]: [Tensor; 2]| {
+        let rate = g.scalar("learning_rate", rank);
+        let step = g.pointwise(Pointwise::Mul, &[dw, rate]);
+        g.pointwise(Pointwise::Sub, &[w, step])
+    };
     [
         Graph::function("h", [&x, &w1], |g, [x, w]| {
             let sum = g.conv_fprop(x, w, first.conv());
@@ -48,10 +53,9 @@ fn describe(Network { first, second, loss_scale, learning_rate }: &Network) -> [
         // The gradient of a squared error is the difference, so y itself need never be stored.
         Graph::function("dy", [&h, &w2, &target], |g, [h, w, target]| {
             let y = g.conv_fprop(h, w, second.conv());
-            g.pointwise(
-                Pointwise::ScaledAdd { alpha: *loss_scale, alpha2: -loss_scale },
-                &[y, target],
-            )
+            let (difference, scale) =
+                (g.pointwise(Pointwise::Sub, &[y, target]), g.scalar("loss_scale", rank));
+            g.pointwise(Pointwise::Mul, &[difference, scale])
         }),
         // dgrad carries the gradient back through a layer, and ReLU's backward is fused onto it.
         Graph::function("dh", [&dy, &w2, &h], |g, [dy, w, h]| {
@@ -64,8 +68,8 @@ fn describe(Network { first, second, loss_scale, learning_rate }: &Network) -> [
         Graph::function("dw1", [&x, &dh], |g, [x, dh]| {
             g.conv_wgrad(x, dh, first.conv(), &first.filter)
         }),
-        Graph::function("w1_next", [&w1, &dw1], |g, operands| g.pointwise(descend, &operands)),
-        Graph::function("w2_next", [&w2, &dw2], |g, operands| g.pointwise(descend, &operands)),
+        Graph::function("w1_next", [&w1, &dw1], descend),
+        Graph::function("w2_next", [&w2, &dw2], descend),
     ]
 }
 

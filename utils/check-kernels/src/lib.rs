@@ -1,4 +1,5 @@
-//! Plain CUDA kernels for checking other kernels: an f64 convolution, a comparison, float to half.
+//! Plain CUDA kernels for checking other kernels: an f64 convolution, a comparison, float to half,
+//! and copies between equivalent forms of a tensor.
 //!
 //! ```no_run
 //! let gpu = gpu::Driver::load()?.open(0)?;
@@ -9,6 +10,9 @@
 //! # Ok::<(), gpu::Error>(())
 //! ```
 
+mod fold;
+
+pub use fold::{Fold, Folding};
 use gpu::{Argument, Buffer, Error, Gpu, Launch, Module, Nvrtc, Result, Source};
 
 /// About this many threads fill a large GPU.

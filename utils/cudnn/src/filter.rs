@@ -199,7 +199,11 @@ impl Rejection {
     /// Sorts an error from building one of `graph`'s configs into a refusal or a fault.
     pub fn of(error: Error, graph: &Graph) -> Self {
         // Without a driver, run-time compiled engines fail in other ways than by refusing.
-        let declined = error.is_refusal() || graph.target().handle().is_none();
+        let is_profile = graph.target().handle().is_none();
+        // The fallback list has configs whose generated source cuDNN itself cannot compile.
+        let does_not_compile =
+            error.status() == Some(crate::Status::INTERNAL_ERROR_COMPILATION_FAILED);
+        let declined = error.is_refusal() || is_profile || does_not_compile;
         if declined { Rejection::NotSupported(error) } else { Rejection::Failed(error) }
     }
 }

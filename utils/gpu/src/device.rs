@@ -90,6 +90,12 @@ impl Gpu {
         Ok(self.stream.synchronize()?)
     }
 
+    /// Frees the stack that the driver reserves for every possible thread, half of a new context's
+    /// memory. The driver reserves it again for a kernel that needs one.
+    pub fn release_stack(&self) -> Result<()> {
+        Ok(self.stream.context().set_limit(cudarc::driver::sys::CUlimit::CU_LIMIT_STACK_SIZE, 0)?)
+    }
+
     /// Bytes that no process has allocated.
     pub fn free_memory(&self) -> Result<u64> {
         Ok(self.stream.context().mem_get_info()?.0 as u64)

@@ -31,6 +31,8 @@ pub struct Finding {
     pub severity: Severity,
     pub message: String,
     pub fix: String,
+    /// The one GPU that it concerns, if not all.
+    pub gpu: Option<usize>,
 }
 
 impl std::error::Error for Finding {}
@@ -43,7 +45,8 @@ impl fmt::Display for Finding {
 
 const REINSTALL: &str = "Install one whole cuDNN 9 into an empty folder, for example with scripts/fetch_cudnn.sh, and pass that folder to --cudnn.";
 
-fn cuda_version(version: u32) -> String {
+/// 13000 as 13.0.
+pub fn cuda_version(version: u32) -> String {
     format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
@@ -54,6 +57,7 @@ impl Finding {
             severity: Severity::Error,
             message: message.to_string(),
             fix: fix.into(),
+            gpu: None,
         }
     }
 

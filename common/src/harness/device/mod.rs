@@ -123,7 +123,7 @@ fn open_profile(device: &Device, flag: Option<&Path>, json: &str) -> Result<Plac
     Ok(place(device.clone(), profile.into(), passed_over))
 }
 
-fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
+pub fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
     let driver_fault = |error: gpu::Error| Finding::of_driver(&error);
     let driver = Driver::load().map_err(driver_fault)?;
     let version = driver.version().ok();
@@ -138,7 +138,10 @@ fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
             too_old.map_or(Ok((cudnn, passed_over)), Err)
         });
         let gpu = driver.devices().map_err(driver_fault).and_then(|devices| match devices.len() {
-            count if ordinal < count => driver.open(ordinal).map_err(driver_fault),
+            count if ordinal < count => driver
+                .open(ordinal)
+                .and_then(|gpu| gpu.release_stack().map(|()| gpu))
+                .map_err(driver_fault),
             count => {
                 Err(Finding::no_device(&format!("it counts {count}, and --device is {ordinal}")))
             }

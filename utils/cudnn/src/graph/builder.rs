@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use itertools::Itertools;
@@ -117,26 +118,35 @@ impl GraphBuilder {
 
     /// One graph for each operation, in order: the same computation with nothing fused.
     ///
-    /// Virtual tensors keep their names, and get memory of type `intermediate`.
+    /// Virtual tensors keep their names, and get memory of type `intermediate`. Only fused engines
+    /// know [`Pointwise::ScaledAdd`], so here its factors become the scalars `alpha` and `alpha2`.
     pub fn split(&self, intermediate: DataType) -> Vec<GraphBuilder> {
         let alone = |operation: &Operation| {
             let mut graph = GraphBuilder { mistake: self.mistake.clone(), ..GraphBuilder::new() };
-            let indices = operation.inputs.iter().chain([&operation.output]).unique().collect_vec();
-            for &&index in &indices {
-                let TensorInfo { name, spec, role, .. } = self.tensors[index].clone();
-                let spec =
-                    if role == TensorRole::Virtual { spec.with_dtype(intermediate) } else { spec };
-                let role = match role {
-                    _ if index == operation.output => TensorRole::Output,
-                    TensorRole::Scalar => TensorRole::Scalar,
-                    _ => TensorRole::Input,
-                };
-                graph.push(name, spec, role);
+            let stored = |TensorInfo { spec, role, .. }: &TensorInfo| match role {
+                TensorRole::Virtual => spec.clone().with_dtype(intermediate),
+                _ => spec.clone(),
+            };
+            let mut inputs = HashMap::new();
+            let operands = operation.inputs.iter().map(|&index| {
+                let tensor = &self.tensors[index];
+                let role =
+                    if tensor.role == TensorRole::Scalar { tensor.role } else { TensorRole::Input };
+                *inputs
+                    .entry(index)
+                    .or_insert_with(|| graph.push(tensor.name.clone(), stored(tensor), role))
+            });
+            let mut operands = operands.collect_vec();
+            let (output, mut kind) = (&self.tensors[operation.output], operation.kind.clone());
+            if let Kind::Pointwise(Pointwise::ScaledAdd { .. }) = kind {
+                for (operand, name) in operands.iter_mut().zip(["alpha", "alpha2"]) {
+                    let factor = graph.scalar(name, output.spec.dims().len());
+                    *operand = graph.pointwise(Pointwise::Mul, &[*operand, factor]);
+                }
+                kind = Kind::Pointwise(Pointwise::Add);
             }
-            let renumber = |old: &usize| indices.iter().take_while(|&&index| index != old).count();
-            let (inputs, output) =
-                (operation.inputs.iter().map(renumber).collect(), renumber(&operation.output));
-            graph.operations.push(Operation { kind: operation.kind.clone(), inputs, output });
+            let result = graph.operation(kind, &operands, |_| Ok(output.spec.dims().to_vec()));
+            graph.output_as(&output.name, result, stored(output).dtype());
             graph
         };
         self.operations.iter().map(alone).collect()

@@ -99,6 +99,15 @@ impl Graph {
         Ok(Graph(Arc::new(Lowered { descriptor, source, target, tag, key })))
     }
 
+    /// The same graph, not yet built, with each tensor of type `from` changed to `to`.
+    pub fn retyped(&self, from: crate::DataType, to: crate::DataType) -> GraphBuilder {
+        let mut graph = self.0.source.clone();
+        for tensor in graph.tensors.iter_mut().filter(|tensor| tensor.spec.dtype() == from) {
+            tensor.spec = tensor.spec.clone().with_dtype(to);
+        }
+        graph
+    }
+
     /// What it was built for.
     pub fn target(&self) -> &Target {
         &self.0.target

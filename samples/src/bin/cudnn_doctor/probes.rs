@@ -1,0 +1,178 @@
+//! The questions that load a library. Each is answered by a child process, which may die of it.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use common::Problem;
+use common::harness::checkup::{DriverInfo, GpuInfo};
+use common::harness::device::finding::Finding;
+use common::harness::device::install::{self, PROBE_LIMIT};
+use common::harness::device::search::Location;
+use common::harness::device::{self, PROFILES};
+use common::harness::report::cuda_libraries;
+use cudnn::{DeviceProfile, Heuristic, PlanFilter, Target};
+use serde::{Deserialize, Serialize};
+
+const DRIVER: &str = "CUDNN_SAMPLES_PROBE_DRIVER";
+const LOAD: &str = "CUDNN_SAMPLES_PROBE_LOAD";
+const PLAN: &str = "CUDNN_SAMPLES_PROBE_PLAN";
+const GPU: &str = "CUDNN_SAMPLES_PROBE_GPU";
+
+/// What the smoke test needs free, besides one context.
+const NEEDED_MEMORY: u64 = 512 << 20;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct DriverAnswer {
+    pub info: Option<DriverInfo>,
+    pub gpus: Vec<GpuInfo>,
+    pub finding: Option<Finding>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Answer {
+    pub libraries: Vec<String>,
+    pub findings: Vec<Finding>,
+    /// A GPU's device profile.
+    pub profile: Option<String>,
+}
+
+/// In a child, answers the parent's question and exits.
+pub fn answer_parent() {
+    common::harness::child::die_with_parent();
+    install::answer(DRIVER, |_| look_at_driver());
+    install::answer(LOAD, |folder| with_libraries(look_at_cudnn(folder, false)));
+    install::answer(PLAN, |folder| with_libraries(look_at_cudnn(folder, true)));
+    install::answer(GPU, |subject| {
+        let subject = subject.to_string_lossy();
+        let (index, folder) = subject.split_once(' ').unwrap_or_default();
+        with_libraries(look_at_gpu(index.parse().unwrap_or_default(), folder.as_ref()))
+    });
+}
+
+pub fn driver() -> DriverAnswer {
+    install::ask_child(DRIVER, "".as_ref(), PROBE_LIMIT).unwrap_or_else(|how| {
+        let finding = Finding::error(
+            "driver_error",
+            format!("starting the driver {how}"),
+            "Read the NVRM lines of dmesg, and reinstall the driver or reboot.",
+        );
+        DriverAnswer { finding: Some(finding), ..DriverAnswer::default() }
+    })
+}
+
+/// Loads an install. With `plan`, also asks it for a plan, which calls the driver if there is one.
+pub fn cudnn(location: &Location, plan: bool) -> Answer {
+    let answer = install::ask_child(
+        if plan { PLAN } else { LOAD },
+        location.folder.as_os_str(),
+        PROBE_LIMIT,
+    );
+    answer.unwrap_or_else(|how| Answer {
+        findings: vec![Finding::cudnn_crashed(&location.folder, how)],
+        ..Answer::default()
+    })
+}
+
+pub fn gpu(index: usize, location: &Location) -> Answer {
+    let subject = format!("{index} {}", location.folder.display());
+    let mut answer = install::ask_child(GPU, subject.as_ref(), PROBE_LIMIT).unwrap_or_else(|how| {
+        let finding = Finding::error(
+            "gpu_error",
+            format!("opening GPU {index} {how}"),
+            "Look for Xid lines in dmesg.",
+        );
+        Answer { findings: vec![finding], ..Answer::default() }
+    });
+    answer.findings.iter_mut().for_each(|finding| finding.gpu = Some(index));
+    answer
+}
+
+fn with_libraries(answer: Result<Answer, Finding>) -> Answer {
+    let answer =
+        answer.unwrap_or_else(|finding| Answer { findings: vec![finding], ..Answer::default() });
+    Answer { libraries: cuda_libraries(), ..answer }
+}
+
+fn look_at_driver() -> DriverAnswer {
+    let driver = gpu::Driver::load();
+    let info = driver.as_ref().ok().map(|driver| {
+        let path = cuda_libraries().pop();
+        // The library's real name ends in the driver's version.
+        let version = path
+            .as_ref()
+            .and_then(|path| Some(path.rsplit_once(".so.")?.1.to_owned()))
+            .filter(|version| version != "1");
+        DriverInfo { path, cuda_version: driver.version().ok(), version }
+    });
+    let describe =
+        |gpu::DeviceInfo { ordinal, name, arch, memory, uuid, pci_address, exclusive, .. }| {
+            GpuInfo {
+                index: ordinal,
+                name,
+                arch,
+                memory_bytes: memory,
+                uuid,
+                pci_address,
+                exclusive,
+            }
+        };
+    match driver.and_then(|driver| driver.devices()) {
+        Ok(gpus) if gpus.is_empty() => DriverAnswer {
+            info,
+            gpus: Vec::new(),
+            finding: Some(Finding::no_device("it counts 0")),
+        },
+        Ok(gpus) => {
+            DriverAnswer { info, gpus: gpus.into_iter().map(describe).collect(), finding: None }
+        }
+        Err(error) => {
+            DriverAnswer { info, gpus: Vec::new(), finding: Some(Finding::of_driver(&error)) }
+        }
+    }
+}
+
+fn look_at_cudnn(folder: &OsStr, plan: bool) -> Result<Answer, Finding> {
+    let cudnn = install::open(&Location { folder: folder.into(), source: "the search" })?;
+    if plan {
+        // Only newer versions can plan for a profile. The GPU's own probe plans on the others.
+        DeviceProfile::from_json(cudnn, PROFILES[0].1)
+            .map_or(Ok(()), |profile| require_plan(&profile.into()))?;
+    }
+    let no_nvrtc = cudnn.nvrtc().is_none().then(|| Finding::nvrtc_missing(cudnn.build()));
+    Ok(Answer { findings: no_nvrtc.into_iter().collect(), ..Answer::default() })
+}
+
+fn look_at_gpu(index: usize, folder: &Path) -> Result<Answer, Finding> {
+    let Some(Target::Gpu(handle)) = device::open_gpu(index, Some(folder))?.target else {
+        return Ok(Answer::default());
+    };
+    require_plan(&handle.clone().into())?;
+    let free = handle.gpu().free_memory().map_err(|error| Finding::of_driver(&error))?;
+    let busy =
+        (free < NEEDED_MEMORY).then(|| Finding::gpu_busy(handle.gpu().info(), free, NEEDED_MEMORY));
+    let profile = DeviceProfile::of(&handle).ok().map(|profile| profile.to_json());
+    Ok(Answer { findings: busy.into_iter().collect(), profile, ..Answer::default() })
+}
+
+/// A whole install has plans for a plain convolution. One with a foreign part may offer none.
+fn require_plan(target: &Target) -> Result<(), Finding> {
+    let plan = || {
+        let problem: Problem = "--input 1,8,8,8 --filter 8,8,3,3 --dtype f32".parse()?;
+        let configs =
+            problem.graph().build(target)?.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+        anyhow::ensure!(
+            !PlanFilter::new().build_first(&configs).plans().is_empty(),
+            "it has no plan"
+        );
+        Ok(())
+    };
+    plan().map_err(|error: anyhow::Error| {
+        let message =
+            format!("{:?} loads, but cannot plan a plain convolution: {error}", target.cudnn());
+        Finding::error(
+            "cudnn_mixed",
+            message,
+            "Install one whole cuDNN 9 into an empty folder, and pass that folder to --cudnn.",
+        )
+    })
+}

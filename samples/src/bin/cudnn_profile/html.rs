@@ -1,0 +1,75 @@
+//! The report as one self-contained page.
+
+use common::harness::report::Environment;
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::result::CaseResult;
+
+const PLOT: [f64; 2] = [860.0, 340.0];
+
+pub fn page(
+    environment: &Environment,
+    results: &[CaseResult],
+    verdict: &str,
+) -> anyhow::Result<String> {
+    let total = |result: &CaseResult| result.first_time_us.unwrap_or(0.0) * result.count as f64;
+    let longest = results.iter().map(total).fold(f64::MIN_POSITIVE, f64::max);
+    let layers = results.iter().map(|result| {
+        let width = |micros: Option<f64>| 100.0 * micros.unwrap_or(0.0) * result.count as f64 / longest;
+        json!({"label": result.label(), "result": result, "best": result.best(), "gain": result.gain(),
+               "first_width": width(result.first_time_us), "best_width": width(result.section.time_us)})
+    });
+    let context = json!({
+        "environment": environment,
+        "cudnn": environment.cudnn_version.map(|version| cudnn::Version(version).to_string()),
+        "verdict": verdict,
+        "layers": layers.collect_vec(),
+        "plot": roofline_plot(results),
+    });
+    let mut templates = minijinja::Environment::new();
+    templates.add_filter("figure", |value: Option<f64>| common::output::figure(value));
+    templates.add_filter("error", |value: Option<f64>| common::output::error(value));
+    templates
+        .add_filter("bytes", |value: Option<u64>| value.map_or("-".into(), common::output::bytes));
+    // The name's extension turns HTML escaping on.
+    Ok(templates.render_named_str("page.html", include_str!("page.html"), context)?)
+}
+
+/// Pixel positions on log-log axes, or null where nothing was timed.
+fn roofline_plot(results: &[CaseResult]) -> Value {
+    let points = results
+        .iter()
+        .filter_map(|result| Some((result, result.tflops?, result.roofline?)))
+        .collect_vec();
+    let decades = |values: Vec<f64>| {
+        let (least, most) = values.into_iter().minmax().into_option()?;
+        Some(least.log10().floor() as i32..=most.log10().floor() as i32 + 1)
+    };
+    let ridge = |roof: &crate::result::Roofline| 1e3 * roof.tflops / roof.gb_per_s;
+    let xs = decades(
+        points.iter().flat_map(|(result, _, roof)| [result.flops_per_byte, ridge(roof)]).collect(),
+    );
+    let ys = decades(points.iter().flat_map(|(_, tflops, roof)| [*tflops, roof.tflops]).collect());
+    let Some((xs, ys)) = xs.zip(ys) else { return Value::Null };
+    let share = |value: f64, range: &std::ops::RangeInclusive<i32>| {
+        (value.log10() - f64::from(*range.start())) / f64::from(range.end() - range.start())
+    };
+    let (x, y) = (|value| PLOT[0] * share(value, &xs), |value| PLOT[1] * (1.0 - share(value, &ys)));
+    let ticks = |range: &std::ops::RangeInclusive<i32>, place: &dyn Fn(f64) -> f64| {
+        range
+            .clone()
+            .map(|power| 10f64.powi(power))
+            .map(|value| json!({"at": place(value), "label": value.to_string()}))
+            .collect_vec()
+    };
+
+    let roofs = points.iter().unique_by(|(result, ..)| result.section.problem["dtype"].to_string()).map(|(result, _, roof)| {
+        let left = 10f64.powi(*xs.start()).max(10f64.powi(*ys.start()) * 1e3 / roof.gb_per_s);
+        let corners = [(x(left), y(left * roof.gb_per_s / 1e3)), (x(ridge(roof)), y(roof.tflops)), (PLOT[0], y(roof.tflops))];
+        let label = format!("{}: {:.0} TFLOP/s, {:.0} GB/s", result.section.problem["dtype"].as_str().unwrap_or_default(), roof.tflops, roof.gb_per_s);
+        json!({"line": corners.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).join(" "), "y": y(roof.tflops), "label": label})
+    });
+    let dots = points.iter().map(|(result, tflops, _)| json!({"x": x(result.flops_per_byte), "y": y(*tflops), "op": result.section.problem["op"], "label": format!("{}: {tflops:.1} TFLOP/s", result.label())}));
+    json!({"width": PLOT[0], "height": PLOT[1], "x_ticks": ticks(&xs, &x), "y_ticks": ticks(&ys, &y), "roofs": roofs.collect_vec(), "dots": dots.collect_vec()})
+}

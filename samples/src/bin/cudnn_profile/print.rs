@@ -1,0 +1,180 @@
+//! Results as text and as CSV.
+
+use common::harness::plan_table::{self, short};
+use common::host::workload::Work;
+use common::output::{self, figure};
+use common::say;
+use itertools::Itertools;
+
+use crate::result::CaseResult;
+
+/// Template arguments and tile sizes make some kernel names hundreds of characters long.
+fn brief(kernel: &str) -> String {
+    let name = if kernel.starts_with("cutlass") {
+        kernel
+    } else {
+        kernel.split('<').next().unwrap_or(kernel)
+    };
+    name.chars().take(89).collect()
+}
+
+/// Everything about one problem. With many, only `--all` shows each plan table.
+pub fn details(result: &CaseResult, with_plans: bool, all: bool) {
+    say!("\n{}\nproblem  {}", result.label(), result.flags);
+    let is_profile = !result.engines.is_empty();
+    if is_profile {
+        say!("engines  {}", result.engines.iter().map(|engine| &engine["engine"]).join(" "));
+    }
+    if with_plans || is_profile {
+        let flops = result
+            .tflops
+            .zip(result.section.time_us)
+            .map_or(0.0, |(rate, micros)| rate * micros * 1e6);
+        plan_table::print(&result.section, Work::Flops(flops), all);
+    }
+    let first =
+        result.first.as_ref().filter(|first| Some(*first) != result.section.chosen.as_ref());
+    let plans = [
+        ("first", first, result.first_time_us, &result.first_kernels),
+        ("best", result.section.chosen.as_ref(), result.section.time_us, &result.kernels),
+    ];
+    for (role, tag, micros, kernels) in plans {
+        let Some((row, micros)) =
+            result.section.plans.iter().find(|row| Some(&row.tag) == tag).zip(micros)
+        else {
+            continue;
+        };
+        let built =
+            output::duration(std::time::Duration::from_secs_f64(row.build_us.unwrap_or(0.0) / 1e6));
+        say!(
+            "{role:<8} {}: {micros:.1} µs, workspace {}, built in {built}",
+            short(&row.tag),
+            output::bytes(row.workspace_bytes.unwrap_or(0))
+        );
+        kernels.iter().dedup_with_count().for_each(|(count, kernel)| {
+            say!(
+                "         {}{}",
+                brief(kernel),
+                if count > 1 { format!(" ×{count}") } else { String::new() }
+            )
+        });
+    }
+    if !result.advice.is_empty() {
+        let rows = result.advice.iter().map(|advice| {
+            [
+                advice.form.clone(),
+                figure(Some(advice.time_us)),
+                format!("{:.2}×", advice.gain),
+                figure(Some(advice.with_conversion_us)),
+                format!("{:.2}×", advice.gain_with_conversion),
+            ]
+        });
+        output::table(
+            &["the same result with", ">µs", ">gain", ">µs with converting", ">gain"],
+            rows,
+        );
+    }
+    result.warnings.iter().for_each(|warning| say!("warning: {warning}"));
+    result.reason.iter().for_each(|reason| say!("{}: {reason}", result.status));
+}
+
+pub fn summary(results: &[CaseResult]) {
+    let row = |result: &CaseResult| {
+        [
+            result.label(),
+            result.status.to_string(),
+            figure(result.first_time_us),
+            figure(result.section.time_us),
+            result.gain().map_or("-".into(), |gain| format!("{gain:.2}×")),
+            figure(result.tflops),
+            result.roofline_share.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share)),
+            output::error(result.section.rel_error),
+        ]
+    };
+    output::table(
+        &["problem", "status", ">first µs", ">best µs", ">gain", ">TFLOP/s", ">roofline", ">error"],
+        results.iter().map(row),
+    );
+    for (dtype, roof) in results
+        .iter()
+        .filter_map(|result| Some((result.section.problem["dtype"].as_str()?, result.roofline?)))
+        .unique_by(|(dtype, _)| *dtype)
+    {
+        say!(
+            "roofline {dtype}: {:.0} TFLOP/s and {:.0} GB/s, measured in this run",
+            roof.tflops,
+            roof.gb_per_s
+        );
+    }
+}
+
+/// One line for each plan of each problem, and one for a problem with no plan.
+pub fn csv(results: &[CaseResult]) -> anyhow::Result<Vec<u8>> {
+    // A spreadsheet would run text that starts like a formula.
+    let text = |text: &str| {
+        if text.trim_start().starts_with(['=', '+', '-', '@']) {
+            format!("'{text}")
+        } else {
+            text.to_owned()
+        }
+    };
+    let number = |value: Option<f64>| value.filter(|value| value.is_finite()).iter().join("");
+    let shape = [
+        "op", "dtype", "layout", "mode", "groups", "input", "filter", "pad", "post_pad", "stride",
+        "dilation",
+    ];
+    let columns = [
+        "plan",
+        "outcome",
+        "is_first",
+        "is_best",
+        "time_us",
+        "tflops",
+        "rel_error",
+        "workspace_bytes",
+        "build_us",
+        "notes",
+        "reason",
+    ];
+
+    let mut csv = csv::Writer::from_writer(Vec::new());
+    csv.write_record(["schema", "name", "count", "status"].iter().chain(&shape).chain(&columns))?;
+    for result in results {
+        let field = |name: &&str| {
+            result.section.problem[*name].to_string().replace(['"', '[', ']'], "").replace(',', "x")
+        };
+        let head = [
+            common::harness::report::SCHEMA.to_string(),
+            text(&result.name),
+            result.count.to_string(),
+            result.status.to_string(),
+        ];
+        let head = head.into_iter().chain(shape.iter().map(field)).collect_vec();
+        let rate = |micros: f64| Some(result.tflops? * result.section.time_us? / micros);
+        for row in &result.section.plans {
+            let cells = [
+                row.tag.to_string(),
+                row.outcome.to_string(),
+                (result.first.as_ref() == Some(&row.tag)).to_string(),
+                (result.section.chosen.as_ref() == Some(&row.tag)).to_string(),
+                number(row.time_us),
+                number(row.time_us.and_then(rate)),
+                number(row.rel_error),
+                row.workspace_bytes.iter().join(""),
+                number(row.build_us),
+                row.notes.join(" "),
+                text(row.reason.as_deref().unwrap_or_default()),
+            ];
+            csv.write_record(head.iter().chain(&cells))?;
+        }
+        if result.section.plans.is_empty() {
+            let blanks = vec![String::new(); columns.len() - 1];
+            csv.write_record(
+                head.iter()
+                    .chain(&blanks)
+                    .chain([&text(result.reason.as_deref().unwrap_or_default())]),
+            )?;
+        }
+    }
+    Ok(csv.into_inner()?)
+}

@@ -1,0 +1,145 @@
+//! Keeps a worker process going through the problems, whatever a plan does to it.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::process::Command;
+
+use anyhow::Result;
+use common::harness::child::{self, Ending};
+use common::harness::report::{Environment, Status};
+use cudnn::PlanTag;
+use serde::{Deserialize, Serialize};
+
+use crate::input::Case;
+use crate::result::{CaseResult, Event};
+
+/// Names the folder that holds a worker's `assignment.json` and `events`.
+pub const WORKER: &str = "CUDNN_SAMPLES_PROFILE_WORKER";
+
+/// After so many crashes on one problem, it is given up.
+const MAX_QUARANTINED: usize = 12;
+
+#[derive(Serialize, Deserialize)]
+pub struct Assignment {
+    pub cases: Vec<Case>,
+    /// Plans of the first case that killed an earlier worker, and how.
+    pub quarantined: Vec<(PlanTag, String)>,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub environment: Environment,
+    pub results: Vec<CaseResult>,
+    /// Why the run ended before its last problem.
+    pub stopped: Option<(Status, String)>,
+}
+
+/// `worker` makes the command to start. `finished` sees the outcome after each new result.
+pub fn supervise(
+    cases: &[Case],
+    worker: impl Fn() -> Command,
+    limit: std::time::Duration,
+    mut finished: impl FnMut(&Outcome),
+) -> Result<Outcome> {
+    let folder = tempfile::tempdir()?;
+    let (mut outcome, mut quarantined) = (Outcome::default(), Vec::new());
+    while outcome.results.len() < cases.len() && outcome.stopped.is_none() {
+        let assignment = Assignment {
+            cases: cases[outcome.results.len()..].to_vec(),
+            quarantined: quarantined.clone(),
+        };
+        std::fs::write(folder.path().join("assignment.json"), serde_json::to_vec(&assignment)?)?;
+        File::create(folder.path().join("events"))?;
+        let (mut events, mut line, mut suspect) =
+            (BufReader::new(File::open(folder.path().join("events"))?), Vec::new(), None);
+        let mut read_events = || {
+            let mut any = false;
+            // A line without its end is still being written, and stays in `line` for next time.
+            while events.read_until(b'\n', &mut line).is_ok() && line.ends_with(b"\n") {
+                match serde_json::from_slice(&std::mem::take(&mut line)) {
+                    Ok(Event::Opened(environment)) => outcome.environment = environment,
+                    Ok(Event::Trying(tag)) => suspect = tag,
+                    Ok(Event::Stopped(status, reason)) => outcome.stopped = Some((status, reason)),
+                    Ok(Event::Finished(result)) => {
+                        outcome.results.push(*result);
+                        (suspect, quarantined) = (None, Vec::new());
+                        finished(&outcome);
+                    }
+                    Err(error) => {
+                        outcome.stopped = Some((
+                            Status::Failed,
+                            format!("the worker's message is unreadable: {error}"),
+                        ))
+                    }
+                }
+                any = true;
+            }
+            any
+        };
+        let ended =
+            child::run_while_alive(worker().env(WORKER, folder.path()), limit, &mut read_events)?;
+        read_events();
+
+        let last_words =
+            ended.stderr.trim().lines().last().map_or(String::new(), |line| format!(": {line}"));
+        let how = format!("its process {}{last_words}", ended.ending);
+        match (cases.get(outcome.results.len()), suspect) {
+            (None, _) => {}
+            _ if outcome.stopped.is_some() => {}
+            _ if ended.ending == Ending::Interrupted => {
+                outcome.stopped = Some((Status::Failed, "interrupted".into()))
+            }
+            (_, Some(tag)) if quarantined.len() < MAX_QUARANTINED => quarantined.push((tag, how)),
+            (Some(case), _) => {
+                let before = quarantined
+                    .drain(..)
+                    .map(|(tag, how)| format!("{tag}: {how}\n"))
+                    .collect::<String>();
+                outcome
+                    .results
+                    .push(CaseResult { reason: Some(before + &how), ..CaseResult::new(case) });
+                finished(&outcome);
+            }
+        }
+    }
+    Ok(outcome)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// A worker that is killed by plan 1, hangs on plan 2, and finishes once both are quarantined.
+    #[test]
+    fn a_crashing_and_a_hanging_plan_are_each_quarantined_and_the_run_goes_on() {
+        let case = Case {
+            problem: "--input 1,1,1 --filter 1,1,1".parse().unwrap(),
+            name: "a".into(),
+            count: 1,
+        };
+        let done = serde_json::json!(Event::Finished(Box::new(CaseResult {
+            status: Status::Passed,
+            ..CaseResult::new(&case)
+        })));
+        let script = format!(
+            r#"cd "${WORKER}"
+            try() {{ grep -q "$1.*$2" assignment.json || {{ echo "{{\"Trying\":\"ConvFwd_$1\"}}" >> events; $3; }}; }}
+            try eng1 SIGSEGV "kill -SEGV $$"
+            try eng2 hung "sleep 600"
+            echo '{done}' >> events
+            exit 9"#
+        );
+        let worker = || {
+            let mut shell = Command::new("sh");
+            shell.args(["-c", &script]);
+            shell
+        };
+        let results = supervise(&[case.clone(), case], worker, Duration::from_secs(2), |_| ())
+            .unwrap()
+            .results;
+        assert_eq!((results[0].status, results[1].status), (Status::Passed, Status::Failed));
+        assert!(results[1].reason.as_ref().unwrap().contains("exit status: 9"));
+    }
+}

@@ -1,0 +1,266 @@
+//! The smoke test: the doctor, then every sample on every GPU, then one verdict.
+
+mod compare;
+mod report;
+mod result;
+mod runner;
+mod tasks;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, FromArgMatches, Parser};
+use common::harness::checkup::Checkup;
+use common::harness::device::Device;
+use common::harness::report::Status;
+use common::harness::{child, entry, stop};
+use common::{Invalid, output, require, say};
+use indicatif::{ProgressBar, ProgressStyle};
+use itertools::Itertools;
+
+use crate::compare::Baseline;
+use crate::report::Report;
+use crate::result::TaskResult;
+use crate::runner::Runner;
+use crate::tasks::{Level, Task};
+
+/// Check that cuDNN computes correctly on every GPU. Exits 0 only if it does.
+#[derive(Parser)]
+#[command(after_help = "Examples:
+  cudnn_smoke
+  cudnn_smoke --level full --expect-gpus 8 --json > before.json
+  cudnn_smoke --baseline before.json --junit smoke.xml
+  cudnn_smoke --soak 10m --only soak --device 3
+  cudnn_smoke --device h100")]
+struct Args {
+    /// quick runs every sample; full adds every plan of every operation, type and layout
+    #[arg(long, default_value = "quick")]
+    level: Level,
+    /// Also keep each GPU under checked load for this long, such as 10m
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    soak: Option<Duration>,
+    /// GPUs, such as 0,2; or one profile or host, which tests no GPU [default: every GPU]
+    #[arg(long, value_delimiter = ',')]
+    device: Vec<Device>,
+    /// cuDNN's library folder or its parent [default: CUDNN_PATH, then a search]
+    #[arg(long, value_name = "DIR")]
+    cudnn: Option<PathBuf>,
+    /// Run only these, by the names that --list prints or the start of one
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Print what would run, and stop
+    #[arg(long)]
+    list: bool,
+    /// Fail unless CUDA sees exactly this many GPUs
+    #[arg(long, value_name = "N")]
+    expect_gpus: Option<usize>,
+    /// Compare with an earlier --json report
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
+    /// Block these plans in every sample
+    #[arg(long, value_name = "FILE")]
+    errata: Option<PathBuf>,
+    /// Print one JSON object on stdout, and everything else on stderr
+    #[arg(long)]
+    json: bool,
+    /// Write the results as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Stop a sample that runs for longer than this
+    #[arg(long, value_name = "TIME", default_value = "3m", value_parser = humantime::parse_duration)]
+    time_limit: Duration,
+    /// Samples at a time on each GPU [default: 2, and 4 at the full level]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
+    jobs: Option<u8>,
+    /// Where the binaries are [default: beside this one]
+    #[arg(long, value_name = "DIR")]
+    bin_dir: Option<PathBuf>,
+}
+
+fn main() -> ExitCode {
+    let mut report = Report::new();
+    match run(&mut report) {
+        Ok(false) => return ExitCode::SUCCESS,
+        Ok(true) => say!("{}: {}", report.status, report.reason),
+        Err(error) => {
+            (report.status, report.reason) = (stop::classify(&error).0, format!("{error:#}"));
+            output::aside(format_args!("{}: {}", report.status, report.reason));
+        }
+    }
+    output::json(&report);
+    report.status.into()
+}
+
+/// Returns whether there is a verdict: `--list` has none.
+fn run(report: &mut Report) -> Result<bool> {
+    let args = Args::from_arg_matches(&entry::parse(env!("CARGO_BIN_NAME"), Args::command())?)?;
+    let names = select(&args, false)?.into_iter().map(|task| task.name).collect_vec();
+    if args.list {
+        say!("{}", names.join("\n"));
+        output::json(
+            &serde_json::json!({"schema": common::harness::report::SCHEMA, "samples": names}),
+        );
+        return Ok(false);
+    }
+    let asked = args
+        .device
+        .iter()
+        .filter(|device| **device != Device::Auto)
+        .unique_by(ToString::to_string)
+        .cloned()
+        .collect_vec();
+    let on_gpus = asked.iter().all(|device| matches!(device, Device::Gpu(_)));
+    require!(on_gpus || asked.len() == 1, "--device takes several GPUs, or one profile, or host");
+    let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
+    args.errata.as_deref().map(cudnn::errata::Errata::load).transpose()?;
+    let bin_dir = std::path::absolute(
+        args.bin_dir.clone().unwrap_or(std::env::current_exe()?.with_file_name("")),
+    )?;
+    require!(
+        bin_dir.join("cudnn_doctor").is_file(),
+        "there is no cudnn_doctor in {}: build every binary, or name their folder with --bin-dir",
+        bin_dir.display()
+    );
+    // A file that cannot be written is better refused now than after an hour's soak.
+    report.reason = "the run did not finish".into();
+    args.junit.iter().try_for_each(|file| anyhow::Ok(files::write(file, report.junit()?)?))?;
+
+    child::catch_interrupts()?;
+    let started = Instant::now();
+    report.level = Some(args.level);
+    report.checkup = call_doctor(&bin_dir, &args, &asked, on_gpus)?;
+    let devices = if asked.is_empty() {
+        report.checkup.gpus.iter().map(|gpu| Device::Gpu(gpu.index)).collect()
+    } else {
+        asked
+    };
+    report.results = run_tasks(&args, bin_dir, &devices, &report.checkup)?;
+    report.seconds = started.elapsed().as_secs_f64();
+
+    report.warnings = compare::slow_gpus(&report.results, &report.checkup.gpus);
+    for result in &report.results {
+        report.warnings.extend(
+            result
+                .warnings
+                .iter()
+                .map(|warning| format!("{} on {}: {warning}", result.sample, result.place())),
+        );
+    }
+    report.baseline = baseline.map(|baseline| baseline.compare(&report.results));
+    report.decide(&devices, args.expect_gpus);
+    report.print();
+    args.junit.iter().try_for_each(|file| anyhow::Ok(files::write(file, report.junit()?)?))?;
+    Ok(true)
+}
+
+fn select(args: &Args, has_causal_calls: bool) -> Result<Vec<Task>, Invalid> {
+    let all = tasks::tasks(args.level, args.soak, has_causal_calls);
+    let mut wanted = Vec::new();
+    for name in args.only.iter().map(|name| name.trim().to_ascii_lowercase()) {
+        // A whole name means that sample alone, though it may be the start of another's.
+        let is_whole = all.iter().any(|task| task.name == name);
+        let matching = all
+            .iter()
+            .filter(|task| if is_whole { task.name == name } else { task.name.starts_with(&name) })
+            .collect_vec();
+        require!(
+            !matching.is_empty(),
+            "--only {name}: expected some of {}",
+            all.iter().map(|task| &task.name).join(", ")
+        );
+        wanted.extend(matching.into_iter().map(|task| task.name.clone()));
+    }
+    Ok(all.into_iter().filter(|task| args.only.is_empty() || wanted.contains(&task.name)).collect())
+}
+
+fn call_doctor(bin_dir: &Path, args: &Args, asked: &[Device], on_gpus: bool) -> Result<Checkup> {
+    let mut doctor = Command::new(bin_dir.join("cudnn_doctor"));
+    doctor
+        .arg("--json")
+        .args(args.cudnn.iter().flat_map(|folder| ["--cudnn".as_ref(), folder.as_os_str()]));
+    if on_gpus {
+        doctor.args(asked.iter().flat_map(|device| ["--device".to_owned(), device.to_string()]));
+    } else {
+        doctor.arg("--no-gpu");
+    }
+    let finished = child::run(&mut doctor, Duration::from_secs(600))?;
+    let mut checkup: Checkup = serde_json::from_str(&finished.stdout)
+        .with_context(|| format!("the doctor {}: {}", finished.ending, finished.stderr))?;
+    if asked == [Device::Host] {
+        checkup.findings.iter_mut().for_each(|finding| {
+            finding.severity = common::harness::device::finding::Severity::Note
+        });
+    }
+    Ok(checkup)
+}
+
+fn run_tasks(
+    args: &Args,
+    bin_dir: PathBuf,
+    devices: &[Device],
+    checkup: &Checkup,
+) -> Result<Vec<TaskResult>> {
+    let cudnn = checkup.in_use();
+    let can_compile = checkup.findings.iter().all(|finding| finding.code != "cuda_headers_missing");
+    let tasks = select(
+        args,
+        can_compile
+            && cudnn.and_then(|cudnn| cudnn.version) >= Some(cudnn::causal::FIRST_VERSION.0),
+    )?;
+    let flags = [
+        ("--cudnn", cudnn.map(|cudnn| PathBuf::from(&cudnn.path))),
+        ("--errata", args.errata.clone()),
+    ];
+    let shared = flags
+        .into_iter()
+        .filter_map(|(flag, path)| {
+            Some([flag.into(), OsString::from(std::path::absolute(path?).ok()?)])
+        })
+        .flatten()
+        .collect();
+
+    let cache = tempfile::tempdir().context("the smoke test needs a writable TMPDIR")?;
+    let progress = ProgressBar::new((tasks.len() * devices.len()) as u64)
+        .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")?);
+    progress.enable_steady_tick(Duration::from_millis(200));
+    let jobs = args.jobs.unwrap_or(if args.level == Level::Full { 4 } else { 2 }).into();
+    let runner = Runner {
+        bin_dir,
+        shared,
+        cache: cache.path().into(),
+        time_limit: args.time_limit,
+        jobs,
+        progress,
+    };
+
+    let on_device = |device: &Device| {
+        let index = if let Device::Gpu(index) = device { Some(*index) } else { None };
+        match checkup.errors().find(|finding| finding.gpu.is_none() || finding.gpu == index) {
+            Some(error) => tasks
+                .iter()
+                .map(|task| {
+                    TaskResult::without_run(
+                        &task.name,
+                        device,
+                        Status::Unavailable,
+                        error.to_string(),
+                    )
+                })
+                .collect(),
+            None => runner.run_all(
+                &tasks,
+                device,
+                checkup.gpus.iter().find(|gpu| Some(gpu.index) == index),
+            ),
+        }
+    };
+    let results = std::thread::scope(|scope| {
+        let running = devices.iter().map(|device| scope.spawn(|| on_device(device))).collect_vec();
+        running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    runner.progress.finish_and_clear();
+    Ok(results)
+}

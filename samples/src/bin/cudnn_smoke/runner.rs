@@ -1,0 +1,131 @@
+//! Running tasks, each in its own process.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use common::harness::checkup::GpuInfo;
+use common::harness::child;
+use common::harness::device::Device;
+use common::harness::report::Status;
+use common::output;
+use indicatif::ProgressBar;
+
+use crate::result::TaskResult;
+use crate::tasks::{Sharing, Task};
+
+/// A new context takes twice its final memory for a moment, so starts are kept this far apart.
+const STAGGER: Duration = Duration::from_millis(250);
+
+pub struct Runner {
+    pub bin_dir: PathBuf,
+    /// Arguments for every child.
+    pub shared: Vec<OsString>,
+    /// A cache folder that ends with the run.
+    pub cache: PathBuf,
+    pub time_limit: Duration,
+    /// Processes at a time on one device.
+    pub jobs: usize,
+    pub progress: ProgressBar,
+}
+
+impl Runner {
+    /// Runs every task on one device, and returns the results in the tasks' order.
+    pub fn run_all(
+        &self,
+        tasks: &[Task],
+        device: &Device,
+        gpu: Option<&GpuInfo>,
+    ) -> Vec<TaskResult> {
+        let is_exclusive = gpu.is_some_and(|gpu| gpu.exclusive);
+        let queue = |sharing| {
+            let belongs = move |(_, task): &(usize, &Task)| {
+                sharing == if is_exclusive { Sharing::Alone } else { task.sharing }
+            };
+            Mutex::new(tasks.iter().enumerate().filter(belongs))
+        };
+        let [beside, shared, alone] = [Sharing::Beside, Sharing::Shared, Sharing::Alone].map(queue);
+        let (results, gate) = (Mutex::new(Vec::new()), Mutex::new(()));
+        let drain = |queue: &Mutex<_>| loop {
+            let Some((index, task)) = Iterator::next(&mut *queue.lock().unwrap()) else { return };
+            let result = thread::scope(|scope| {
+                let turn = gate.lock();
+                let running = scope.spawn(|| self.run(task, device, gpu));
+                let started = Instant::now();
+                while gpu.is_some() && started.elapsed() < STAGGER && !running.is_finished() {
+                    thread::sleep(Duration::from_millis(5));
+                }
+                drop(turn);
+                running.join().unwrap()
+            });
+            results.lock().unwrap().push((index, result));
+        };
+        thread::scope(|scope| {
+            (0..2).for_each(|_| drop(scope.spawn(|| drain(&beside))));
+            (0..self.jobs).for_each(|_| drop(scope.spawn(|| drain(&shared))));
+        });
+        drain(&alone);
+        let mut results: Vec<(usize, TaskResult)> = results.into_inner().unwrap();
+        results.sort_by_key(|(index, _)| *index);
+        results.into_iter().map(|(_, result)| result).collect()
+    }
+
+    fn run(&self, task: &Task, device: &Device, gpu: Option<&GpuInfo>) -> TaskResult {
+        if child::interrupted() {
+            return TaskResult::without_run(
+                &task.name,
+                device,
+                Status::Unavailable,
+                "the run was interrupted".into(),
+            );
+        }
+        let mut command = Command::new(self.bin_dir.join(task.binary));
+        command.args(&task.arguments).arg("--device").arg(device.to_string()).args(&self.shared);
+        let line = child::shell_line([command.get_program()].into_iter().chain(command.get_args()));
+        command
+            .arg("--json")
+            .env("XDG_CACHE_HOME", &self.cache)
+            .env_remove("CUDNN_ERRATA_JSON_FILE");
+        // cuDNN's log would otherwise be able to land in the JSON.
+        if std::env::var_os("CUDNN_LOGDEST_DBG").is_some_and(|to| to == "stdout") {
+            command.env("CUDNN_LOGDEST_DBG", "stderr");
+        }
+
+        self.progress.set_message(task.name.clone());
+        let (finished, took) =
+            output::timed(|| child::run(&mut command, self.time_limit.saturating_add(task.length)));
+        let is_required = gpu.is_some_and(|gpu| gpu.arch >= task.required_from);
+        let result = match finished {
+            Ok(finished) if finished.ending == child::Ending::Interrupted => {
+                TaskResult::without_run(
+                    &task.name,
+                    device,
+                    Status::Unavailable,
+                    "the run was interrupted".into(),
+                )
+            }
+            Ok(finished) => TaskResult::judge(&task.name, device, is_required, &finished),
+            Err(error) => TaskResult::without_run(
+                &task.name,
+                device,
+                Status::Failed,
+                format!("it could not start: {error}"),
+            ),
+        };
+        self.progress.inc(1);
+        if self.progress.is_hidden() {
+            output::aside(format_args!(
+                "[{}/{}] {} on {}: {}",
+                self.progress.position(),
+                self.progress.length().unwrap_or(0),
+                task.name,
+                result.place(),
+                result.status
+            ));
+        }
+        TaskResult { command: line, seconds: took.as_secs_f64(), ..result }
+    }
+}

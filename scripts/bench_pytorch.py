@@ -1,0 +1,107 @@
+#!/usr/bin/env python3
+"""Time benchmarks/resnet50.txt in PyTorch's benchmark mode and with cudnn_profile, in one run.
+
+    scripts/bench_pytorch.py --bin-dir target/release --tune 3
+
+Both use PyTorch's cuDNN, GPU 0, f16, channels last and random data. Both replay a CUDA graph of
+about 300 µs between CUDA events, behind one untimed replay, and take the median of 30 samples.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Json = dict[str, Any]
+
+SAMPLE_MICROS = 300.0
+MAX_REPEATS = 16
+SAMPLES = 30
+
+
+def between_events(work: Callable[[], object]) -> float:
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) * 1e3
+
+
+def median_micros(work: Callable[[], object]) -> float:
+    work()  # Benchmark mode searches during the first call.
+    repeats = min(math.ceil(SAMPLE_MICROS / between_events(work)), MAX_REPEATS)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            work()
+
+    def sample() -> float:
+        graph.replay()
+        return between_events(graph.replay) / repeats
+
+    return statistics.median(sample() for _ in range(SAMPLES))
+
+
+def time_pytorch(problem: Json) -> float:
+    x, w, dy = (
+        torch.randn(problem[name], device="cuda", dtype=torch.float16).contiguous(
+            memory_format=torch.channels_last
+        )
+        for name in ("input", "filter", "output")
+    )
+    geometry = [problem["stride"], problem["pad"], problem["dilation"], False, [0, 0], problem["groups"]]
+    if problem["op"] == "fprop":
+        return median_micros(lambda: torch.ops.aten.convolution(x, w, None, *geometry))
+    wanted = [problem["op"] == "dgrad", problem["op"] == "wgrad", False]
+    return median_micros(lambda: torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, wanted))
+
+
+def pytorch_cudnn_folder() -> Path:
+    torch.backends.cudnn.version()
+    mapped = Path("/proc/self/maps").read_text().splitlines()
+    return next(Path(line[line.index("/") :]).parent for line in mapped if "/libcudnn.so" in line)
+
+
+def main() -> int:
+    root = Path(__file__).resolve().parent.parent
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--bin-dir", type=Path, default=root / "target/release")
+    parser.add_argument("--problems", type=Path, default=root / "benchmarks/resnet50.txt")
+    parser.add_argument("--tune", default="3", metavar="SECONDS")
+    args, passed_on = parser.parse_known_args()
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+
+    command = [args.bin_dir / "cudnn_profile", "--problems", args.problems, "--op", "all"]
+    command += ["--tune", args.tune, "--device", "0", "--no-cache", "--json"]
+    command += ["--cudnn", pytorch_cudnn_folder(), *passed_on]
+    report = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+    timed = [result for result in report["results"] if result["time_us"]]
+    if report["status"] != "passed":
+        print(f"cudnn_profile: {report['status']}: {report['reason']}", file=sys.stderr)
+    if not timed:
+        return 1
+
+    torch.backends.cudnn.benchmark = True
+    print(f"{report['environment']['device']}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
+    print("| layer | operation | PyTorch µs | first choice µs | best µs | over PyTorch |")
+    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    gains = []
+    for result in timed:
+        theirs, first, ours = time_pytorch(result["problem"]), result["first_time_us"], result["time_us"]
+        gains.append(theirs / ours)
+        print(f"| {result['name']} | {result['problem']['op']} | {theirs:.1f} | {first:.1f} | {ours:.1f} | {gains[-1]:.2f}× |")
+    print(f"geometric mean {statistics.geometric_mean(gains):.3f}×, least {min(gains):.3f}×")
+    return 0 if report["status"] == "passed" else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

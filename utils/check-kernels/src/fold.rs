@@ -1,0 +1,128 @@
+use gpu::{Buffer, Error, Gpu, Kernel, Launch, Module, Nvrtc, Result, Source};
+
+use crate::Element;
+
+/// How a tensor maps to an equivalent channels-last one, with padded channels or folded pixels.
+///
+/// Pixel (h, w) goes to ((h + shift) / fold, …), and its remainders choose a block of channels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Folding {
+    /// The type of both tensors.
+    pub element: Element,
+    /// N, C, H and W of the original.
+    pub original: [u64; 4],
+    /// Whether the original is channels-last too.
+    pub channels_last: bool,
+    /// N, C, H and W of the folded tensor. What the original does not fill is zero.
+    pub folded: [u64; 4],
+    /// The pixels along H and W that become channels.
+    pub fold: [u64; 2],
+    /// The zeros before the original's first pixel.
+    pub shift: [u64; 2],
+}
+
+/// The two kernels of one [`Folding`].
+#[derive(Debug, Clone)]
+pub struct Fold {
+    gpu: Gpu,
+    kernels: [Kernel; 2],
+    element_bytes: u64,
+    elements: [u64; 2],
+}
+
+impl Folding {
+    /// The CUDA source, or why these sizes are refused. Each tensor must have under 2³¹ elements.
+    pub fn source(&self) -> Result<Source> {
+        let Folding {
+            original: [n, c, h, w],
+            folded: [folded_n, folded_c, folded_h, folded_w],
+            fold,
+            shift,
+            ..
+        } = *self;
+        let sizes = [
+            self.original,
+            self.folded,
+            [fold[0], fold[1], 1, 1],
+            [shift[0].saturating_add(1), shift[1].saturating_add(1), 1, 1],
+        ];
+        let fits = sizes.map(count).iter().all(|count| (1..1 << 31).contains(count));
+        if !fits
+            || folded_n < n
+            || !folded_c.is_multiple_of(fold[0] * fold[1])
+            || folded_c < c * fold[0] * fold[1]
+        {
+            return Err(Error::Invalid(format!(
+                "{:?} cannot be folded into {:?}",
+                self.original, self.folded
+            )));
+        }
+        let constants = [
+            ("N", n),
+            ("C", c),
+            ("H", h),
+            ("W", w),
+            ("FOLDED_N", folded_n),
+            ("PADDED_C", folded_c / fold[0] / fold[1]),
+            ("FOLDED_H", folded_h),
+            ("FOLDED_W", folded_w),
+            ("FOLD_H", fold[0]),
+            ("FOLD_W", fold[1]),
+            ("SHIFT_H", shift[0]),
+            ("SHIFT_W", shift[1]),
+            ("CHANNELS_LAST", self.channels_last.into()),
+        ];
+        let element = ["char", "short", "int", "long"][self.element.bytes().ilog2() as usize];
+        let constants: String = constants
+            .map(|(name, value)| format!("constexpr unsigned {name} = {value};\n"))
+            .concat();
+        Ok(Source {
+            text: format!("typedef {element} ELEMENT;\n{constants}{}", include_str!("fold.cu")),
+            options: Vec::new(),
+        })
+    }
+}
+
+fn count(sizes: [u64; 4]) -> u64 {
+    sizes.into_iter().fold(1, u64::saturating_mul)
+}
+
+impl Fold {
+    /// Compiles the kernels for these sizes.
+    pub fn compile(gpu: &Gpu, nvrtc: &Nvrtc, folding: &Folding) -> Result<Fold> {
+        let module = Module::compile(gpu, nvrtc, &folding.source()?)?;
+        let (kernels, elements) = (
+            [module.kernel("fold")?, module.kernel("unfold")?],
+            [folding.original, folding.folded].map(count),
+        );
+        Ok(Fold { gpu: gpu.clone(), kernels, element_bytes: folding.element.bytes(), elements })
+    }
+
+    /// Queues a copy from `original` to `folded`.
+    pub fn fold(&self, original: &Buffer, folded: &Buffer) -> Result<()> {
+        self.launch(&self.kernels[0], original, folded)
+    }
+
+    /// Queues a copy from `folded` back to `original`.
+    pub fn unfold(&self, original: &Buffer, folded: &Buffer) -> Result<()> {
+        self.launch(&self.kernels[1], original, folded)
+    }
+
+    fn launch(&self, kernel: &Kernel, original: &Buffer, folded: &Buffer) -> Result<()> {
+        for (buffer, elements) in [original, folded].into_iter().zip(self.elements) {
+            buffer.require(
+                "a fold",
+                &self.gpu,
+                elements * self.element_bytes,
+                self.element_bytes,
+            )?;
+        }
+        let size = Launch {
+            blocks: self.elements[1].div_ceil(1024) as u32,
+            threads: 256,
+            shared_bytes: 0,
+        };
+        // SAFETY: both buffers hold their tensors, and the kernels test every position.
+        unsafe { kernel.launch(size, &[original.into(), folded.into()]) }
+    }
+}
