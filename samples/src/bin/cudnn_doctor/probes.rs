@@ -104,18 +104,18 @@ fn look_at_driver() -> DriverAnswer {
             .filter(|version| version != "1");
         DriverInfo { path, cuda_version: driver.version().ok(), version }
     });
-    let describe =
-        |gpu::DeviceInfo { ordinal, name, arch, memory, uuid, pci_address, exclusive, .. }| {
-            GpuInfo {
-                index: ordinal,
-                name,
-                arch,
-                memory_bytes: memory,
-                uuid,
-                pci_address,
-                exclusive,
-            }
-        };
+    let describe = |gpu::DeviceInfo {
+                        ordinal,
+                        name,
+                        arch,
+                        memory,
+                        uuid,
+                        pci_address,
+                        exclusive,
+                        ..
+                    }| {
+        GpuInfo { index: ordinal, name, arch, memory_bytes: memory, uuid, pci_address, exclusive }
+    };
     match driver.and_then(|driver| driver.devices()) {
         Ok(gpus) if gpus.is_empty() => DriverAnswer {
             info,
