@@ -22,6 +22,7 @@ use crate::host::workload::{TensorDef, Tensors};
 pub const RESERVE: u64 = 256 << 20;
 
 /// One run to check.
+#[derive(Clone)]
 pub struct Job<'a> {
     /// The workload's outputs that it writes.
     pub outputs: Vec<&'a str>,
@@ -154,13 +155,23 @@ impl<'a> Bench<'a> {
         Ok(self.buffer(name)?.write(&self.storage(name)?.pack(values))?)
     }
 
-    /// Rewrites tensors in another layout, for a provider that needs it.
+    /// Fills memory that is not the workload's with ones of this type.
+    pub fn fill_with_ones(&self, name: &str, dtype: DType) -> Result<()> {
+        let (buffer, mut one) = (self.buffer(name)?, vec![0; dtype.bytes()]);
+        dtype.encode(1.0, &mut one);
+        Ok(buffer.write(&one.repeat(buffer.len() / one.len()))?)
+    }
+
+    /// Moves tensors to another layout, for a provider that needs it. Outputs lose their values.
     pub fn relayout(&self, names: &[&str], layout: Layout) -> Result<()> {
         for name in names {
             if self.storage(name)?.layout != layout {
-                let values = self.read(name)?;
                 self.layouts.borrow_mut().insert(name.to_string(), layout);
-                self.write(name, &values)?;
+                self.reference
+                    .inputs()
+                    .get(name)
+                    .map(|values| self.write(name, values))
+                    .transpose()?;
             }
         }
         Ok(())

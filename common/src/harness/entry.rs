@@ -334,10 +334,10 @@ impl Harness {
 
         let mut faults = [report.faults(), self.shared.faults.take()].concat();
         match result {
+            Err(error)
+                if !faults.is_empty() && matches!(error.downcast_ref(), Some(Stop::Recorded)) => {}
             Err(error) if stop::classify(&error).0 == Status::Failed => {
-                if faults.is_empty() || !matches!(error.downcast_ref(), Some(Stop::Recorded)) {
-                    faults.push(format!("{error:#}"));
-                }
+                faults.push(format!("{error:#}"))
             }
             Err(error) if faults.is_empty() => return Err(error),
             _ => {}

@@ -10,6 +10,7 @@ pub mod device_reference;
 pub mod entry;
 pub mod flags;
 pub mod int8;
+pub mod kernel_names;
 pub mod memory;
 pub mod output;
 pub mod plan_table;

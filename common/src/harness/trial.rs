@@ -5,10 +5,10 @@ use cudnn::{Binding, Plan, TensorRole, VariantPack};
 use itertools::Itertools;
 
 use super::bench::{Bench, Job};
-use super::output;
 use super::report::Outcome;
 use super::stop::Stop;
 use super::timing::{self, Run, Timing};
+use super::{kernel_names, output};
 use crate::host::check::{Shortcuts, Verdict};
 
 /// So many of the fastest plans are timed again before one is named the winner.
@@ -161,7 +161,7 @@ impl Bench<'_> {
 
     /// Like [`Self::try_packs`], for a job that does more than run the packs.
     pub fn try_job(&self, packs: &[VariantPack], job: &Job) -> Result<Option<Verdict>> {
-        let checked = self.check(job);
+        let checked = self.check(job).and_then(|verdict| self.look_into(job, verdict));
         for pack in packs {
             self.harness.update_row(pack.plan(), |row| match &checked {
                 Ok(verdict) => row.set_verdict(verdict),
@@ -177,6 +177,25 @@ impl Bench<'_> {
         // After a kernel's fault the context is lost, and every later plan would be blamed too.
         self.device().synchronize().map_err(|_| Stop::Recorded)?;
         Ok(checked.ok())
+    }
+
+    /// Before a plan is called wrong, its kernels may show a shortcut that its notes leave out.
+    fn look_into(&self, job: &Job, mut verdict: Verdict) -> Result<Verdict> {
+        if verdict.passed() {
+            return Ok(verdict);
+        }
+        let kernels = kernel_names::of(self.device(), job.run);
+        let shortcuts = job.shortcuts.shown_by(&kernels);
+        if shortcuts != job.shortcuts {
+            verdict = self.check(&Job { shortcuts, ..job.clone() })?;
+        }
+        if let Some(fault) = verdict.fault.as_mut().filter(|_| !kernels.is_empty()) {
+            *fault += &format!(
+                "\n  it launches {}",
+                kernels.iter().map(|name| kernel_names::brief(name)).unique().join(", ")
+            );
+        }
+        Ok(verdict)
     }
 
     /// What some packs write, and which shortcuts their notes declare.

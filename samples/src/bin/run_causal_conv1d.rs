@@ -6,12 +6,14 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use causal_kernels::Kernels;
 use clap::Parser;
-use common::harness::causal::{CausalFlags, Passes, Provider, print_rows};
+use common::harness::causal::{CausalFlags, Passes, Provider, print_rows, while_compiling};
 use common::host::causal::Causal;
 use common::{Activation, Bench, Harness, Layout};
+use cudnn::Layout::{ChannelsFirst, ChannelsLast};
 use cudnn::causal::{Calls, Gradients, InputGradients, Inputs, WeightOrder};
-use cudnn::{Conv, DataType, Graph, GraphBuilder, Plan, Pointwise, TensorSpec};
+use cudnn::{Conv, DataType, Graph, Plan, Pointwise, TensorSpec};
 
 /// Run a causal conv1d forward and backward, and check every output.
 #[derive(Parser)]
@@ -23,13 +25,13 @@ struct Args {
     #[command(flatten)]
     flags: CausalFlags,
     /// K, from 1 to 256
-    #[arg(long, default_value_t = 4, allow_negative_numbers = true)]
+    #[arg(long, default_value_t = 4, conflicts_with = "bench", allow_negative_numbers = true)]
     width: u64,
     /// ncw (time last) or nwh (channels last)
-    #[arg(long, default_value = "ncw")]
+    #[arg(long, default_value = "ncw", conflicts_with = "bench")]
     layout: Layout,
     /// identity or silu
-    #[arg(long, default_value = "silu")]
+    #[arg(long, default_value = "silu", conflicts_with = "bench")]
     activation: Activation,
 }
 
@@ -42,17 +44,25 @@ fn main() -> ExitCode {
 
 fn lesson(args: &Args, causal: &Causal, harness: &Harness) -> Result<()> {
     let calls = args.flags.direct_calls(harness, |calls| calls.supports(&causal.conv1d()))?;
-    let providers = args.flags.providers(harness, calls.as_ref().err(), !args.flags.bench)?;
-    let plans =
-        providers.contains(&Provider::Graph).then(|| plan_graphs(causal, harness)).transpose()?;
-
-    harness.on_gpu(|gpu| {
-        providers.iter().try_for_each(|provider| match (provider, &calls, &plans) {
-            (Provider::Cudnn, Ok(calls), _) => direct(calls, causal, gpu),
-            (Provider::Graph, _, Some(plans)) => as_graphs(plans, causal, gpu),
-            _ => Ok(()),
-        })
-    })?;
+    let run = |provider, causal: &Causal, gpu: &Bench| match (provider, &calls) {
+        (Provider::Cudnn, Ok(calls)) => direct(calls, causal, gpu),
+        _ => native(causal, gpu, harness),
+    };
+    if args.flags.bench {
+        args.flags.bench_conv1d(harness, &calls, run)?;
+    } else {
+        let providers = args.flags.providers(harness, calls.as_ref().err(), true)?;
+        let plans = providers
+            .contains(&Provider::Graph)
+            .then(|| plan_graphs(causal, harness))
+            .transpose()?;
+        harness.on_gpu(|gpu| {
+            providers.iter().try_for_each(|&provider| match (provider, &plans) {
+                (Provider::Graph, Some(plans)) => as_graphs(plans, causal, gpu),
+                _ => run(provider, causal, gpu),
+            })
+        })?;
+    }
     print_rows(harness);
     Ok(())
 }
@@ -60,12 +70,11 @@ fn lesson(args: &Args, causal: &Causal, harness: &Harness) -> Result<()> {
 fn direct(calls: &Calls, causal: &Causal, gpu: &Bench) -> Result<()> {
     let (device, conv) = (gpu.device(), causal.conv1d());
     // The headers disagree on whether NWH weights are (K, D) or (D, K), so ask the library itself.
-    let order = || gpu.while_compiling("a probe", || calls.nwh_weight_order(device, &conv));
+    let order = || while_compiling("a probe", || calls.nwh_weight_order(device, &conv));
     let is_taps_first = causal.layout == Layout::Nhwc && order()? == WeightOrder::TapsFirst;
     gpu.relayout(&["w", "dw"], if is_taps_first { Layout::Chwn } else { Layout::Nchw })?;
 
-    let [x, w, b, y, dy, dx, dw, db] = gpu.buffers(["x", "w", "b", "y", "dy", "dx", "dw", "db"])?;
-    let (inputs, to) = (Inputs { x, w, b }, InputGradients { dx, dw, db });
+    let (inputs, [y, dy], to) = buffers(gpu)?;
     let passes = Passes {
         provider: Provider::Cudnn,
         forward: &|| calls.forward(device, &conv, &inputs, &y),
@@ -73,51 +82,69 @@ fn direct(calls: &Calls, causal: &Causal, gpu: &Bench) -> Result<()> {
         backward: &|gradients| calls.backward(device, &conv, &inputs, &dy, &to, gradients),
         packs: [&[], &[]],
     };
-    gpu.exercise(causal.into(), passes, true)
+    gpu.exercise(causal.into(), passes)
+}
+
+/// Our own kernels take the same buffers, and need no cuDNN.
+fn native(causal: &Causal, gpu: &Bench, harness: &Harness) -> Result<()> {
+    let kernels = Kernels::new(gpu.device(), &harness.nvrtc()?, causal.conv1d())
+        .deterministic(harness.flags().deterministic);
+    gpu.relayout(&["w", "dw"], causal.weight_layout())?;
+    let (inputs, [y, dy], to) = buffers(gpu)?;
+    let passes = Passes {
+        provider: Provider::Native,
+        forward: &|| Ok(kernels.forward(&inputs, &y)?),
+        backward: &|gradients| Ok(kernels.backward(&inputs, &dy, &to, gradients)?),
+        packs: [&[], &[]],
+    };
+    gpu.exercise(causal.into(), passes)
+}
+
+fn buffers(gpu: &Bench) -> Result<(Inputs, [gpu::Buffer; 2], InputGradients)> {
+    let [x, w, b, y, dy, dx, dw, db] = gpu.buffers(["x", "w", "b", "y", "dy", "dx", "dw", "db"])?;
+    Ok((Inputs { x, w, b }, [y, dy], InputGradients { dx, dw, db }))
 }
 
 /// The forward chain, then the backward one. Graphs pass tensors to each other by name.
 fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
     let ([batch, dim, len], dtype) = (causal.sequence.dims(), causal.sequence.dtype.into());
-    let layout = if causal.layout == Layout::Nhwc {
-        cudnn::Layout::ChannelsLast
-    } else {
-        cudnn::Layout::ChannelsFirst
-    };
-    let spec = |dtype: DataType, dims: [u64; 4]| TensorSpec::new(dtype, &dims, layout);
-    let (rows, taps, channels) = ([batch, dim, 1, len], [dim, 1, 1, causal.width], [1, dim, 1, 1]);
+    let layout = if causal.layout == Layout::Nhwc { ChannelsLast } else { ChannelsFirst };
+    let tensor = |name, dims: &[u64]| (name, TensorSpec::new(dtype, dims, layout));
+    let is_silu = causal.activation == Activation::Swish;
+    let dsum_name = if is_silu { "dsum" } else { "dy" };
+
     // One input channel for each filter makes D groups. K − 1 zeros before the start make it causal.
     let conv = || Conv::new(2).pad_unevenly(&[0, causal.width - 1], &[0, 0]);
-    let is_silu = causal.activation == Activation::Swish;
-    let dsum = if is_silu { "dsum" } else { "dy" };
-    let [x, w, b] =
-        [("x", rows), ("w", taps), ("b", channels)].map(|(name, dims)| (name, spec(dtype, dims)));
-    let [sum, dy, dsum] = ["sum", "dy", dsum].map(|name| (name, spec(dtype, rows)));
-
+    let (rows, taps) = ([batch, dim, 1, len], [dim, 1, 1, causal.width]);
+    let (w, [x, dsum, ones]) =
+        (tensor("w", &taps), ["x", dsum_name, "ones"].map(|name| tensor(name, &rows)));
     let convolutions = [
         Graph::function("sum", [&x, &w], |g, [x, w]| g.conv_fprop(x, w, conv())),
         Graph::function("dx", [&dsum, &w], |g, [dsum, w]| g.conv_dgrad(dsum, w, conv(), &rows)),
         Graph::function("dw_now", [&x, &dsum], |g, [x, dsum]| g.conv_wgrad(x, dsum, conv(), &taps)),
     ];
-    let add = |total: &str, dims, now_type| {
-        let [before, now] = [("before", DataType::F32), ("now", now_type)]
-            .map(|(when, dtype)| (format!("{total}_{when}"), spec(dtype, dims)));
-        Graph::function(total, [&before, &now], |g, operands| {
-            g.pointwise(Pointwise::Add, &operands)
-        })
+
+    // Pointwise engines take channels-first tensors in three dimensions, and channels-last in four.
+    let rank = if layout == ChannelsLast { 4 } else { 3 };
+    let b = tensor("b", &[1, dim, 1, 1][..rank]);
+    let [sum, dy] = ["sum", "dy"].map(|name| tensor(name, &[batch, dim, len, 1][..rank]));
+    let add = |total: &str, count: u64| {
+        let [before, now] = [("before", DataType::F32), ("now", dtype)].map(|(when, dtype)| {
+            (format!("{total}_{when}"), TensorSpec::new(dtype, &[1, count, 1, 1], ChannelsLast))
+        });
+        Graph::function(total, [&before, &now], |g, both| g.pointwise(Pointwise::Add, &both))
     };
-    let mut sum_rows = Graph::builder();
-    let summed = sum_rows.tensor(dsum.0, dsum.1.clone());
-    let summed = sum_rows.sum(summed, &channels);
-    sum_rows.output_as("db_now", summed, DataType::F32);
-    let mut glue: Vec<GraphBuilder> = vec![
+    let mut glue = vec![
         Graph::function("y", [&sum, &b], |g, operands| {
             let t = g.pointwise(Pointwise::Add, &operands);
             if is_silu { g.pointwise(Pointwise::Swish, &[t]) } else { t }
         }),
-        sum_rows,
-        add("dw", taps, dtype),
-        add("db", channels, DataType::F32),
+        // A bias is a filter of one tap, on an input of ones.
+        Graph::function("db_now", [&ones, &dsum], |g, [ones, dsum]| {
+            g.conv_wgrad(ones, dsum, Conv::new(2), &[dim, 1, 1, 1])
+        }),
+        add("dw", dim * causal.width),
+        add("db", dim),
     ];
     glue.extend(is_silu.then(|| {
         Graph::function("dsum", [&sum, &b, &dy], |g, [sum, b, dy]| {
@@ -140,6 +167,7 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
 fn as_graphs(plans: &[Vec<Plan>; 2], causal: &Causal, gpu: &Bench) -> Result<()> {
     gpu.relayout(&["w", "dw"], Layout::Nchw)?;
     let packs = gpu.bind_each(&plans.concat())?;
+    gpu.fill_with_ones("ones", causal.sequence.dtype)?;
     let (forward, backward) = packs.split_at(plans[0].len());
     let run =
         |packs: &[cudnn::VariantPack]| packs.iter().try_for_each(|pack| pack.execute(gpu.handle()));
@@ -160,5 +188,5 @@ fn as_graphs(plans: &[Vec<Plan>; 2], causal: &Causal, gpu: &Bench) -> Result<()>
         },
         packs: [forward, backward],
     };
-    gpu.exercise(causal.into(), passes, true)
+    gpu.exercise(causal.into(), passes)
 }

@@ -76,10 +76,8 @@ impl Calls {
     fn checked(self) -> Result<Calls> {
         let _forward = function!(self.api, cudnnCausalConv1dForward);
         // SAFETY: the version check takes no arguments.
-        check(
-            unsafe { function!(self.api, cudnnSubquadraticOpsVersionCheck)() },
-            "cudnnSubquadraticOpsVersionCheck",
-        )?;
+        let status = unsafe { function!(self.api, cudnnSubquadraticOpsVersionCheck)() };
+        check(status, "cudnnSubquadraticOpsVersionCheck")?;
         Ok(self)
     }
 

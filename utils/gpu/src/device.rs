@@ -19,6 +19,8 @@ pub struct DeviceInfo {
     pub sm_count: u32,
     /// Bytes of device memory.
     pub memory: u64,
+    /// The most bytes of shared memory that one block may have.
+    pub shared_memory: u32,
     /// The UUID as `nvidia-smi` prints it.
     pub uuid: String,
     /// The PCI address as `lspci -D` prints it.
@@ -44,6 +46,7 @@ impl DeviceInfo {
             sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             // SAFETY: `id` came from the driver.
             memory: unsafe { device::total_mem(id) }? as u64,
+            shared_memory: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             uuid: format!("GPU-{}", groups.join("-")),
             pci_address: format!(
                 "{:04x}:{:02x}:{:02x}.0",

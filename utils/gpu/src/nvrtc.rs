@@ -20,7 +20,7 @@ pub struct Source {
 }
 
 /// NVIDIA's run-time compiler. It needs no GPU or driver.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Nvrtc {
     library: &'static Library,
     cache: Option<PathBuf>,

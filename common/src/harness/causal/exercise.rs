@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::Result;
 use cudnn::VariantPack;
 use cudnn::causal::Gradients;
-use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -92,21 +91,8 @@ pub struct Row {
 }
 
 impl Bench<'_> {
-    /// Runs work that compiles for many seconds, saying so meanwhile.
-    pub fn while_compiling<T>(&self, what: &str, work: impl FnOnce() -> T) -> T {
-        let message = format!("cuDNN is compiling {what}, which takes 6 to 42 s in each process");
-        let spinner = ProgressBar::new_spinner().with_message(message.clone());
-        if spinner.is_hidden() {
-            output::aside(message);
-        }
-        spinner.enable_steady_tick(Duration::from_millis(100));
-        let result = work();
-        spinner.finish_and_clear();
-        result
-    }
-
-    /// Checks and times both directions. With `demonstrate`, also shows causality and accumulation.
-    pub fn exercise(&self, case: Case, passes: Passes, demonstrate: bool) -> Result<()> {
+    /// Checks and times both directions. On the lesson's own problem, also shows causality and accumulation.
+    pub fn exercise(&self, case: Case, passes: Passes) -> Result<()> {
         let Passes { provider, forward, backward, packs } = passes;
         let overwrite = || backward(Gradients::Overwrite);
         // cuDNN's call only accumulates, so that is what is timed, for every provider alike.
@@ -121,7 +107,7 @@ impl Bench<'_> {
         for (index, (direction, checked, measured)) in directions.into_iter().enumerate() {
             let first = || timed(|| checked().and_then(|()| Ok(self.device().synchronize()?)));
             let (result, first_call) = if provider == Provider::Cudnn {
-                self.while_compiling(&format!("the {direction} pass"), first)
+                super::while_compiling(&format!("the {direction} pass"), first)
             } else {
                 first()
             };
@@ -135,7 +121,7 @@ impl Bench<'_> {
                 self.harness.update_row(pack.plan(), |row| row.set_verdict(&verdict))
             });
             all_right &= self.report(provider, direction, &verdict);
-            if all_right && demonstrate {
+            if all_right && self.harness.is_main {
                 if index == 0 {
                     self.show_causality(&case, &job, provider)?
                 } else {

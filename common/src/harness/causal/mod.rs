@@ -1,18 +1,21 @@
 //! What the two causal lessons share: flags, the choice of provider, and shapes in the libraries' terms.
 
+mod benchmark;
 mod exercise;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
 use cudnn::causal::{self, B2b, Calls, Conv1d, Element, Sizes};
+use indicatif::ProgressBar;
 use itertools::Itertools;
 
 pub use self::exercise::{Case, Passes, Row, print_rows};
-use super::Harness;
 use super::device::finding::{Finding, Severity};
 use super::stop::Stop;
+use super::{Harness, output};
 use crate::host::causal::{BackToBack, Causal, Sequence};
 use crate::{Activation, DType, Invalid, Layout, require, say};
 
@@ -71,12 +74,29 @@ pub fn missing_headers() -> Option<Finding> {
     })
 }
 
+/// Runs work in which cuDNN compiles for many seconds, saying so meanwhile.
+pub fn while_compiling<T>(what: &str, work: impl FnOnce() -> T) -> T {
+    let message = format!("cuDNN is compiling {what}, which takes 6 to 42 s in each process");
+    let spinner = ProgressBar::new_spinner().with_message(message.clone());
+    if spinner.is_hidden() {
+        output::aside(message);
+    }
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    let result = work();
+    spinner.finish_and_clear();
+    result
+}
+
 impl CausalFlags {
     pub fn sequence(&self) -> Result<Sequence, Invalid> {
         let CausalFlags { batch, dim, seq_len, dtype, .. } = *self;
         require!(
             matches!(dtype, DType::F32 | DType::F16 | DType::Bf16),
             "--dtype {dtype}: the types are f32, f16 and bf16"
+        );
+        require!(
+            !self.bench || self.provider != Provider::Graph,
+            "--bench times the providers cudnn and native"
         );
         Ok(Sequence { batch, dim, seq_len, dtype })
     }

@@ -64,8 +64,8 @@ pub fn open(location: &Location) -> Result<Cudnn, Finding> {
 
 /// Reads an install's version in a child process, because a library cannot be unloaded.
 pub fn identify(location: &Location) -> Result<Build, Finding> {
-// A program that did not answer at its start would otherwise start itself without end.
-answer_parent();
+    // A program that did not answer at its start would otherwise start itself without end.
+    answer_parent();
     ask_child(IDENTIFY, location.folder.as_os_str(), PROBE_LIMIT)
         .unwrap_or_else(|how| Err(Finding::cudnn_crashed(&location.folder, how)))
 }

@@ -48,7 +48,8 @@ pub fn named(flag: Option<&Path>) -> Option<Location> {
 
 /// Every folder to search. It is lazy, because asking Python takes a while.
 pub fn folders() -> impl Iterator<Item = Location> {
-    let sources: [(&str, fn() -> Vec<PathBuf>); 6] = [
+    type List = fn() -> Vec<PathBuf>;
+    let sources: [(&str, List); 6] = [
         ("LD_LIBRARY_PATH", library_path),
         ("the loader's cache", loader_cache),
         ("the active venv", || environment("VIRTUAL_ENV")),

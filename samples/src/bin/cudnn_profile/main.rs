@@ -186,11 +186,12 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     let outcome = supervisor::supervise(&cases, worker, args.time_limit, |outcome| {
         progress.inc(1);
         progress.suspend(|| {
-            print::details(
-                &outcome.results[outcome.results.len() - 1],
-                cases.len() == 1 || args.flags.all,
-                args.flags.all,
-            )
+            let result = &outcome.results[outcome.results.len() - 1];
+            print::details(result, cases.len() == 1 || args.flags.all, args.flags.all);
+            // The verdict gives a lone problem's reason.
+            if let Some(reason) = result.reason.as_ref().filter(|_| cases.len() > 1) {
+                say!("{}: {reason}", result.status);
+            }
         });
         if saved.elapsed() >= pause {
             pause = 20
@@ -282,7 +283,7 @@ fn verdict(outcome: &Outcome, asked: usize) -> (Status, String) {
         }
         (None, _) => (
             order.into_iter().find(|&status| count(status) > 0).unwrap_or(Status::Failed),
-            format!("of {asked} problems, {counts}.{untested}"),
+            format!("{counts} of {asked}.{untested}"),
         ),
     }
 }

@@ -1,5 +1,6 @@
 //! Results as text and as CSV.
 
+use common::harness::kernel_names::brief;
 use common::harness::plan_table::{self, short};
 use common::host::workload::Work;
 use common::output::{self, figure};
@@ -7,16 +8,6 @@ use common::say;
 use itertools::Itertools;
 
 use crate::result::CaseResult;
-
-/// Template arguments and tile sizes make some kernel names hundreds of characters long.
-fn brief(kernel: &str) -> String {
-    let name = if kernel.starts_with("cutlass") {
-        kernel
-    } else {
-        kernel.split('<').next().unwrap_or(kernel)
-    };
-    name.chars().take(89).collect()
-}
 
 /// Everything about one problem. With many, only `--all` shows each plan table.
 pub fn details(result: &CaseResult, with_plans: bool, all: bool) {
@@ -75,7 +66,6 @@ pub fn details(result: &CaseResult, with_plans: bool, all: bool) {
         );
     }
     result.warnings.iter().for_each(|warning| say!("warning: {warning}"));
-    result.reason.iter().for_each(|reason| say!("{}: {reason}", result.status));
 }
 
 pub fn summary(results: &[CaseResult]) {

@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use common::harness::report::{Environment, Outcome, Status};
 use common::harness::stop::{self, Stop};
 use common::harness::timing::{self, Timing};
-use common::harness::{device, memory, plan_table};
+use common::harness::{device, kernel_names, memory, plan_table};
 use common::host::workload::Workload;
 use common::{Bench, DType, Harness, Problem, output};
 use cudnn::{Candidate, EngineConfig, Heuristic, PlanCache, PlanTag, Search, Target, VariantPack};
@@ -150,8 +150,8 @@ impl Worker<'_> {
 
             (result.first, result.first_time_us) =
                 (Some(first.plan().tag().clone()), Some(first_time.micros));
-            (result.first_kernels, result.kernels) =
-                (kernel_names(&first, gpu), kernel_names(&best, gpu));
+            [result.first_kernels, result.kernels] = [&first, &best]
+                .map(|pack| kernel_names::of(gpu.device(), &|| pack.execute(gpu.handle())));
             let tflops = problem.work().rate(best_time.micros);
             result.tflops = Some(tflops);
             result.roofline_share = result
@@ -302,20 +302,4 @@ impl Worker<'_> {
         };
         *self.rooflines.borrow_mut().entry(dtype).or_insert_with(|| measure().ok().flatten())
     }
-}
-
-/// What one execution launches. An old driver cannot say, and gives nothing.
-fn kernel_names(pack: &VariantPack, gpu: &Bench) -> Vec<String> {
-    let run = || pack.execute(gpu.handle());
-    let names = gpu::Recording::capture(gpu.device(), 1, &run)
-        .ok()
-        .and_then(|recording| recording.node_names().ok());
-    let readable = |name: String| {
-        let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-        let demangled = cpp_demangle::Symbol::new(name.as_bytes())
-            .ok()
-            .and_then(|symbol| symbol.demangle(&options).ok());
-        demangled.unwrap_or(name)
-    };
-    names.into_iter().flatten().map(readable).collect()
 }

@@ -1,0 +1,285 @@
+//! Our causal kernels against the f64 references.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use causal_kernels::{
+    B2bGradients, B2bInputs, Direction, Gradients, InputGradients, Inputs, Kernels, Machine,
+    Schedule,
+};
+use common::harness::device::install;
+use common::harness::memory;
+use common::host::causal::{BackToBack, Causal, Sequence};
+use common::host::check::Shortcuts;
+use common::host::data::{Fill, generate};
+use common::host::reference::Reference;
+use common::host::workload::{TensorDef, Workload};
+use common::{Activation, DType, Layout};
+use gpu::{Buffer, Gpu, Nvrtc};
+use itertools::iproduct;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rayon::prelude::*;
+
+const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
+const LAYOUTS: [Layout; 2] = [Layout::Nchw, Layout::Nhwc];
+
+fn nvrtc() -> Nvrtc {
+    let cudnn = install::open(&install::choose(None, None).location.unwrap()).unwrap();
+    Nvrtc::open(cudnn.nvrtc().unwrap()).unwrap()
+}
+
+fn open_gpu() -> Gpu {
+    gpu::Driver::load().unwrap().open(0).unwrap()
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Problem {
+    Plain(Causal),
+    Block(BackToBack),
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Case {
+    problem: Problem,
+    deterministic: bool,
+    as_on_sm75: bool,
+    /// The GPU gets so many copies of the batch, one after another.
+    copies: u64,
+}
+
+type Buffers = BTreeMap<&'static str, Buffer>;
+
+impl Case {
+    fn of(problem: Problem) -> Case {
+        Case { problem, deterministic: false, as_on_sm75: false, copies: 1 }
+    }
+
+    fn random(seed: u64) -> Case {
+        let random = &mut ChaCha8Rng::seed_from_u64(seed);
+        let mut size = |most: u64| {
+            let size = (most as f64 + 1.0).powf(random.random()) as u64;
+            if random.random() { size } else { size.next_multiple_of(8) }
+        };
+        let (dim, seq_len, proj_width, wide) = (size(150), size(6000), size(32), size(256));
+        let sequence = Sequence {
+            batch: random.random_range(1..=3),
+            dim,
+            seq_len,
+            dtype: *TYPES.choose(random).unwrap(),
+        };
+        let width = *[random.random_range(1..=8), random.random_range(9..=256), wide]
+            .choose(random)
+            .unwrap();
+        let problem = match LAYOUTS.get(seed as usize % 3) {
+            Some(&layout) => {
+                let activation =
+                    if random.random_bool(0.7) { Activation::Swish } else { Activation::Identity };
+                Problem::Plain(Causal { sequence, width, layout, activation })
+            }
+            None => Problem::Block(BackToBack { sequence, proj_width, mixer_width: width }),
+        };
+        Case {
+            deterministic: random.random(),
+            as_on_sm75: random.random_bool(0.2),
+            ..Case::of(problem)
+        }
+    }
+
+    fn kernels<P>(&self, gpu: &Gpu, nvrtc: &Nvrtc, problem: P) -> Kernels<P> {
+        let kernels = Kernels::new(gpu, nvrtc, problem).deterministic(self.deterministic);
+        if self.as_on_sm75 { kernels.as_on_sm75() } else { kernels }
+    }
+
+    /// Both directions, as one call.
+    fn passes(
+        &self,
+        gpu: &Gpu,
+        nvrtc: &Nvrtc,
+        buffers: &Buffers,
+    ) -> Box<dyn Fn(Gradients) -> gpu::Result<()>> {
+        let [x, y, dy, dx] = ["x", "y", "dy", "dx"].map(|name| buffers[name].clone());
+        match self.problem {
+            Problem::Plain(mut causal) => {
+                causal.sequence.batch *= self.copies;
+                let kernels = self.kernels(gpu, nvrtc, causal.conv1d());
+                let [w, b, dw, db] = ["w", "b", "dw", "db"].map(|name| buffers[name].clone());
+                let (inputs, to) = (Inputs { x, w, b }, InputGradients { dx, dw, db });
+                Box::new(move |gradients| {
+                    kernels.forward(&inputs, &y)?;
+                    kernels.backward(&inputs, &dy, &to, gradients)
+                })
+            }
+            Problem::Block(mut block) => {
+                block.sequence.batch *= self.copies;
+                let kernels = self.kernels(gpu, nvrtc, block.b2b());
+                let [w_proj, w_mixer, skip, y_gated, dw_proj, dw_mixer, dskip] =
+                    ["w_proj", "w_mixer", "skip", "y_gated", "dw_proj", "dw_mixer", "dskip"]
+                        .map(|name| buffers[name].clone());
+                let inputs = B2bInputs { x, w_proj, w_mixer, skip };
+                let to = B2bGradients { dx, dw_proj, dw_mixer, dskip };
+                Box::new(move |gradients| {
+                    kernels.forward(&inputs, &y, &y_gated)?;
+                    kernels.backward(&inputs, [&y, &dy], &to, gradients)
+                })
+            }
+        }
+    }
+
+    fn check(&self, nvrtc: &Nvrtc) {
+        let workload: Arc<dyn Workload> = match self.problem {
+            Problem::Plain(causal) => Arc::new(causal),
+            Problem::Block(block) => Arc::new(block),
+        };
+        let reference =
+            Reference::new(workload.clone(), generate(&workload.tensors(), 3, Fill::Normal));
+        let is_sequence =
+            |tensor: &TensorDef| ["x", "y", "y_gated", "dy", "dx"].contains(&tensor.name);
+        let copies_in = |tensor: &TensorDef, buffer: &Buffer| {
+            let bytes = tensor.storage.bytes() as usize;
+            (0..buffer.len())
+                .step_by(bytes)
+                .map(|at| buffer.slice(at..at + bytes).unwrap())
+                .collect::<Vec<_>>()
+        };
+
+        let (gpu, mut buffers) = (open_gpu(), Buffers::new());
+        for tensor in reference.tensors() {
+            let bytes = tensor.storage.bytes() * if is_sequence(tensor) { self.copies } else { 1 };
+            // An input has no guard bands, so that compute-sanitizer sees a read past its end.
+            let buffer = if tensor.is_output() {
+                memory::guarded(&gpu, bytes)
+            } else {
+                gpu.alloc(bytes as usize)
+            }
+            .unwrap();
+            memory::arm(&buffer, memory::POISON).unwrap();
+            if let Some(values) = reference.inputs().get(tensor.name) {
+                let copies = copies_in(tensor, &buffer);
+                copies[0].write(&tensor.storage.pack(values)).unwrap();
+                copies[1..].iter().for_each(|copy| copy.copy_from(&copies[0]).unwrap());
+            }
+            buffers.insert(tensor.name, buffer);
+        }
+        let passes = self.passes(&gpu, nvrtc, &buffers);
+        let outputs = || reference.tensors().iter().filter(|tensor| tensor.is_output());
+        let run = |gradients, runs_summed: u64| {
+            passes(gradients)
+                .and_then(|()| gpu.synchronize())
+                .unwrap_or_else(|error| panic!("{self:?}: {error}"));
+            let judge = |tensor: &TensorDef| {
+                let (name, buffer) = (tensor.name, &buffers[tensor.name]);
+                let mut copies =
+                    copies_in(tensor, buffer).into_iter().map(|copy| copy.read().unwrap());
+                let bytes = copies.next().unwrap();
+                assert!(copies.all(|copy| copy == bytes), "{self:?}: the copies of {name} differ");
+                let count = if is_sequence(tensor) { 1 } else { self.copies * runs_summed };
+                let values: Vec<f64> =
+                    tensor.storage.unpack(&bytes).iter().map(|sum| sum / count as f64).collect();
+                let verdict = reference.judge(tensor, &values, Shortcuts::default());
+                assert!(verdict.passed(), "{self:?}: {verdict}");
+                assert_eq!(memory::trespass(name, buffer).unwrap(), None, "{self:?}");
+                bytes
+            };
+            outputs().map(judge).collect::<Vec<_>>()
+        };
+        let first = run(Gradients::Overwrite, 1);
+        if self.deterministic {
+            assert!(
+                run(Gradients::Overwrite, 1) == first,
+                "{self:?}: the bits differ between runs"
+            );
+        }
+        if self.copies == 1 {
+            run(Gradients::Accumulate, 2);
+        }
+    }
+}
+
+fn check_all(cases: impl IntoIterator<Item = Case>) {
+    let nvrtc = nvrtc();
+    cases
+        .into_iter()
+        .collect::<Vec<_>>()
+        .par_iter()
+        .with_max_len(1)
+        .for_each(|case| case.check(&nvrtc));
+}
+
+/// A problem for each family of kernels, in each of its layouts.
+fn families(sequence: Sequence) -> impl Iterator<Item = Problem> {
+    let plain = iproduct!([4, 33], LAYOUTS).map(move |(width, layout)| {
+        Problem::Plain(Causal { sequence, width, layout, activation: Activation::Swish })
+    });
+    plain.chain([Problem::Block(BackToBack { sequence, proj_width: 3, mixer_width: 33 })])
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn every_family_compiles_for_every_generation() {
+    let nvrtc = nvrtc();
+    let sequences = [(DType::F32, 64), (DType::F16, 63), (DType::Bf16, 64)]
+        .map(|(dtype, size)| Sequence { batch: 2, dim: size, seq_len: 1000 + size, dtype });
+    let problems = sequences.into_iter().flat_map(families);
+    let all: Vec<_> = iproduct!(
+        [75, 80, 90],
+        [Direction::Forward, Direction::Backward],
+        problems.collect::<Vec<_>>()
+    )
+    .collect();
+    all.par_iter().for_each(|&(arch, direction, problem)| {
+        let machine = Machine { arch, sm_count: 40, shared_bytes: 64 << 10 };
+        let schedule = match problem {
+            Problem::Plain(causal) => Schedule::conv1d(&causal.conv1d(), direction, machine),
+            Problem::Block(block) => Schedule::b2b(&block.b2b(), direction, machine),
+        };
+        let cubin = nvrtc
+            .compile(schedule.unwrap().source(), arch)
+            .unwrap_or_else(|error| panic!("{problem:?}: {error}"));
+        assert!(cubin.starts_with(b"\x7fELF"));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_300_random_cases_agree_with_f64() {
+    check_all((0..300).map(Case::random));
+}
+
+/// Small enough to run under compute-sanitizer.
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_every_family_passes_on_even_and_odd_sizes() {
+    let sequences = [(DType::Bf16, 40, 2000), (DType::F16, 35, 1701), (DType::F32, 5, 1699)]
+        .map(|(dtype, dim, seq_len)| Sequence { batch: 2, dim, seq_len, dtype });
+    let problems = sequences.into_iter().flat_map(families).zip([true, false].into_iter().cycle());
+    check_all(problems.map(|(problem, deterministic)| Case { deterministic, ..Case::of(problem) }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_the_widest_filters_and_70_001_channels_pass() {
+    let many = families(Sequence { batch: 1, dim: 70_001, seq_len: 19, dtype: DType::Bf16 });
+    let widest = TYPES
+        .into_iter()
+        .flat_map(|dtype| families(Sequence { batch: 1, dim: 48, seq_len: 2400, dtype }).skip(2));
+    let widest = widest.map(|problem| match problem {
+        Problem::Plain(causal) => Problem::Plain(Causal { width: 256, ..causal }),
+        Problem::Block(block) => {
+            Problem::Block(BackToBack { proj_width: 32, mixer_width: 256, ..block })
+        }
+    });
+    check_all(many.chain(widest).map(Case::of));
+}
+
+#[test]
+#[ignore = "needs a GPU with 24 GiB"]
+fn on_gpu_large_tensors_past_2_to_the_31_elements_pass() {
+    let (nvrtc, sequence) =
+        (nvrtc(), Sequence { batch: 1, dim: 520, seq_len: 8191, dtype: DType::Bf16 });
+    for problem in families(sequence) {
+        let in_x = 520 * 8191 * if matches!(problem, Problem::Block(_)) { 3 } else { 1 };
+        Case { copies: (1 << 31) / in_x + 2, ..Case::of(problem) }.check(&nvrtc);
+    }
+}

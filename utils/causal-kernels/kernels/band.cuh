@@ -1,0 +1,225 @@
+// A filter as a banded matrix, which one warp applies to a tile of one channel in shared memory.
+//
+// Cut a tile into groups of 8 samples. A group of results depends on that group and the few next to
+// it, through 8×8 blocks of one Toeplitz matrix: block d holds the tap at offset 8d + row − column.
+// Sixteen groups at a time make that a product for the tensor cores. The weight gradient is the
+// same product the other way round, summed along its diagonals.
+//
+// The sixteen rows of a product lie GROUPS groups apart, so the fragment that one row loads serves
+// GROUPS products. An odd GROUPS spreads the rows over all banks.
+//
+// f32, and GPUs before sm_80, do the same two operations with FMAs.
+
+#define TENSOR_CORES (SM80 && ELEMENT != F32)
+
+constexpr int TILE = 128 * GROUPS;
+
+enum Direction { PAST, FUTURE };
+
+// result[t] = Σ w[tap(u)] · window[t + u]. A window is a tile with its halo, before it or after.
+template <int K, Direction D>
+struct Offsets {
+    static constexpr int HALO = (K + 6) / 8 * 8;
+    static constexpr int BLOCKS = HALO / 8 + 1;
+    static constexpr int FIRST = D == PAST ? HALO - (K - 1) : 0;
+    // Fragments come in pairs, so one group past the end is read too. It stays zero.
+    static constexpr int WINDOW = TILE + HALO + 8;
+
+    static DEVICE int tap(int u) { return D == PAST ? u - FIRST : K - 1 - u; }
+    static DEVICE bool has(int u) { return FIRST <= u && u < FIRST + K; }
+};
+
+// One lane's share of a tile, in pairs of neighbours.
+struct Tile {
+    static constexpr int SIZE = 4 * GROUPS;
+    float at[SIZE];
+
+    static DEVICE int place(int pair) {
+        if (!TENSOR_CORES) return lane() * SIZE + 2 * pair;
+        return 8 * ((lane() / 4 + pair % 2 * 8) * GROUPS + pair / 2) + lane() % 4 * 2;
+    }
+    static DEVICE Tile filled(float value) {
+        Tile tile;
+        UNROLLED(i, SIZE) tile.at[i] = value;
+        return tile;
+    }
+    static DEVICE Tile read(const Element* plane) {
+        Tile tile;
+        UNROLLED(pair, SIZE / 2) {
+            auto packed = *reinterpret_cast<const Packed<2>*>(plane + place(pair));
+            UNROLLED(i, 2) tile.at[2 * pair + i] = packed[i];
+        }
+        return tile;
+    }
+    // Returns what rounding to the element type lost.
+    DEVICE Tile write(Element* plane) const {
+        Tile lost;
+        UNROLLED(pair, SIZE / 2) {
+            auto packed = Packed<2>::of(at + 2 * pair);
+            *reinterpret_cast<Packed<2>*>(plane + place(pair)) = packed;
+            UNROLLED(i, 2) lost.at[2 * pair + i] = at[2 * pair + i] - packed[i];
+        }
+        return lost;
+    }
+    DEVICE Tile operator*(const Tile& other) const {
+        Tile product;
+        UNROLLED(i, SIZE) product.at[i] = at[i] * other.at[i];
+        return product;
+    }
+};
+
+#if TENSOR_CORES
+
+// Four 8×8 matrices. Lanes 8i to 8i + 7 give the rows of matrix i.
+DEVICE void load_matrices(u32 (&m)[4], const Element* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(u32(__cvta_generic_to_shared(row))) : "memory");
+}
+
+DEVICE void load_transposed(u32 (&m)[4], const Element* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(u32(__cvta_generic_to_shared(row))) : "memory");
+}
+
+#if ELEMENT == F16
+#define OPERANDS "f16.f16"
+#else
+#define OPERANDS "bf16.bf16"
+#endif
+
+// sums (16×8) += a (16×16) · b (16×8)
+DEVICE void multiply_add(float* sums, const u32 (&a)[4], u32 b_top, u32 b_bottom) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." OPERANDS ".f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_top), "r"(b_bottom));
+}
+
+#endif
+
+// A filter in shared memory.
+template <int K, Direction D>
+struct alignas(16) Band : Offsets<K, D> {
+    using O = Offsets<K, D>;
+    static constexpr int ENTRIES = O::HALO + 16;
+    // For the tensor cores, entry i holds the taps at offsets i − 7 and i − 6. Else it is tap i in f32.
+    u32 entries[ENTRIES];
+
+    // Tap j is taps[j * stride].
+    DEVICE void fill(int entry, Input taps, i64 stride) {
+        auto at = [&](int u) { return O::has(u) ? u32(taps[O::tap(u) * stride]) : 0; };
+        entries[entry] = TENSOR_CORES ? at(entry - 7) | at(entry - 6) << 16
+                                      : __float_as_uint(widen(at(entry), 0));
+    }
+
+#if TENSOR_CORES
+    DEVICE void apply(const Element* window, Tile& sums) const {
+        const u32* mine = entries + 7 + lane() % 4 * 2 - lane() / 4;
+        u32 blocks[O::BLOCKS + 2] = {};  // with a zero block at each end
+        UNROLLED(d, O::BLOCKS) blocks[d + 1] = mine[8 * d];
+        UNROLLED(pair, (GROUPS + O::BLOCKS) / 2) {
+            u32 samples[4];
+            load_matrices(samples, window + 8 * (lane() % 16 * GROUPS + 2 * pair + lane() / 16));
+            UNROLLED(group, GROUPS) {
+                int d = 2 * pair - group;
+                if (-1 <= d && d < O::BLOCKS) {
+                    multiply_add(sums.at + 4 * group, samples, blocks[d + 1], blocks[d + 2]);
+                }
+            }
+        }
+    }
+#else
+    DEVICE void apply(const Element* window, Tile& sums) const {
+        auto samples = reinterpret_cast<const Packed<4>*>(window) + lane() * GROUPS;
+#pragma unroll 2
+        for (int d = 0; d < O::BLOCKS; d++) {
+            Packed<4> near[GROUPS + 2];
+            UNROLLED(p, GROUPS + 2) near[p] = samples[2 * d + p];
+            UNROLLED(u, 8) {
+                float tap = __uint_as_float(entries[8 * d + u]);
+                UNROLLED(i, Tile::SIZE) sums.at[i] += tap * near[(i + u) / 4][(i + u) % 4];
+            }
+        }
+    }
+#endif
+};
+
+// A filter's gradient in one warp's registers: Σ tile[t] · window[t + u] for each offset u.
+template <int K, Direction D>
+struct BandGradient : Offsets<K, D> {
+    using O = Offsets<K, D>;
+
+#if TENSOR_CORES
+    static constexpr int PAIRS = (O::BLOCKS + 1) / 2;
+    float sums[4 * PAIRS + 2] = {};  // two of each 8×8 block, and a zero block at the end
+
+    // `tiles` are the terms of one tile, each in a plane of its own.
+    template <int TERMS>
+    DEVICE void add(const Element* window, const Element* const (&tiles)[TERMS]) {
+        u32 factors[GROUPS][4];
+        const Element* term = lane() < 16 ? tiles[0] : tiles[TERMS - 1];
+        UNROLLED(group, GROUPS) load_transposed(factors[group], term + 8 * (lane() % 16 * GROUPS + group));
+        int row = lane() % 8 + lane() / 16 * 8, second = lane() / 8 % 2;
+        UNROLLED(start, GROUPS + 2 * (PAIRS - 1)) {
+            u32 samples[4];
+            load_transposed(samples, window + 8 * (row * GROUPS + start + second));
+            UNROLLED(group, GROUPS) UNROLLED(t, TERMS) {
+                int d = start - group;
+                if (0 <= d && d < 2 * PAIRS && d % 2 == 0) {
+                    multiply_add(sums + 2 * d, samples, factors[group][2 * t], factors[group][2 * t + 1]);
+                }
+            }
+        }
+    }
+
+    // Calls `take(tap, total)` in one lane for each tap.
+    template <class Take>
+    DEVICE void finish(Take take) const {
+        int row = lane() / 4;
+        UNROLLED(d, O::BLOCKS) {
+            // Offset 8d + row is a diagonal: in each column it lies that many rows further down.
+            float total = 0;
+            UNROLLED(i, 2) {
+                int column = lane() % 4 * 2 + i;
+                float offered = row < column ? sums[2 * d + 2 + i] : sums[2 * d + i];
+                total += __shfl_sync(WARP, offered, lane() + 4 * column);
+            }
+            UNROLLED(i, 2) total += __shfl_xor_sync(WARP, total, 1 << i);
+            if (lane() % 4 == 0 && O::has(8 * d + row)) take(O::tap(8 * d + row), total);
+        }
+    }
+#else
+    // A lane takes 8 offsets. Where that leaves lanes over, they share out the tile.
+    static constexpr int ACROSS = K <= 8 ? 1 : K <= 16 ? 2 : K <= 32 ? 4 : K <= 64 ? 8 : K <= 128 ? 16 : 32;
+    float sums[8] = {};
+
+    template <int TERMS>
+    DEVICE void add(const Element* window, const Element* const (&tiles)[TERMS]) {
+        constexpr int NEAR = (O::FIRST + 18) / 4;
+        int offset = lane() % ACROSS * 8;
+        for (int t = lane() / ACROSS * 8; t < TILE && offset < K; t += 32 / ACROSS * 8) {
+            Packed<4> near[NEAR];
+            UNROLLED(p, NEAR) near[p] = reinterpret_cast<const Packed<4>*>(window + t + offset)[p];
+            UNROLLED(term, TERMS) UNROLLED(half, 2) {
+                Packed<4> factors = reinterpret_cast<const Packed<4>*>(tiles[term] + t)[half];
+                UNROLLED(i, 4) UNROLLED(u, 8) {
+                    int at = O::FIRST + 4 * half + i + u;
+                    sums[u] += factors[i] * near[at / 4][at % 4];
+                }
+            }
+        }
+    }
+
+    template <class Take>
+    DEVICE void finish(Take take) const {
+        UNROLLED(i, 8) {
+            float total = sums[i];
+            for (int away = ACROSS; away < 32; away *= 2) total += __shfl_xor_sync(WARP, total, away);
+            int u = O::FIRST + lane() * 8 + i;
+            if (O::has(u)) take(O::tap(u), total);
+        }
+    }
+#endif
+};

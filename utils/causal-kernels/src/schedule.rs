@@ -1,0 +1,288 @@
+//! Which family of kernels serves a problem, and how its work is cut into blocks.
+
+use causal_conv::{Activation, B2b, Conv1d, Layout, Sizes};
+use gpu::{Error, Launch, Result, Source};
+
+const SHARED: &str = include_str!("../kernels/shared.cuh");
+const BAND: &str = include_str!("../kernels/band.cuh");
+const STAGING: &str = include_str!("../kernels/staging.cuh");
+
+/// The widest filter that is kept in registers.
+const SHORT: u64 = 8;
+/// The bytes of the widest memory access, and so the alignment that tensors need.
+pub const ALIGNMENT: u64 = 16;
+
+fn tune(name: &str, default: u64) -> u64 {
+    std::env::var(format!("T_{name}")).map_or(default, |value| value.parse().unwrap())
+}
+
+/// What a schedule needs to know of a GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Machine {
+    /// The compute capability: 90 is sm_90.
+    pub arch: u32,
+    /// Streaming multiprocessors.
+    pub sm_count: u32,
+    /// The most shared memory that one block may have.
+    pub shared_bytes: u32,
+}
+
+/// One of a problem's two kernels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+/// A kernel's source and how to launch it. Making one needs no GPU.
+#[derive(Debug, Clone)]
+pub struct Schedule {
+    pub(crate) source: Source,
+    pub(crate) launch: Launch,
+    /// The kernel's integer parameters: B, L, the stretches in a row, and the length of each.
+    pub(crate) integers: [u64; 4],
+    /// How many shares of each weight gradient the backward kernel adds.
+    pub(crate) parts: u64,
+}
+
+/// A family's answer, before the common definitions are added.
+struct Cut {
+    files: &'static [&'static str],
+    defines: Vec<(&'static str, u64)>,
+    access: &'static str,
+    piece: u64,
+    threads: u64,
+    blocks: u64,
+    /// The occupancy that limits the compiler's use of registers.
+    blocks_per_sm: u64,
+    shared_bytes: u64,
+    per_row: u64,
+    stretch: u64,
+    parts: u64,
+}
+
+impl Schedule {
+    /// The schedule for one direction of a convolution.
+    pub fn conv1d(conv: &Conv1d, direction: Direction, machine: Machine) -> Result<Schedule> {
+        conv.validate()?;
+        let is_backward = direction == Direction::Backward;
+        let mut cut = match conv.layout {
+            _ if conv.width > SHORT => tiles(conv, is_backward, machine),
+            Layout::Ncw => rows(conv.sizes, is_backward),
+            Layout::Nwh => columns(conv, is_backward, machine),
+        };
+        let is_silu = conv.activation == Activation::Silu;
+        cut.defines.extend([("WIDTH", conv.width), ("SILU", is_silu.into())]);
+        cut.schedule(conv.sizes, is_backward, machine)
+    }
+
+    /// The schedule for one direction of a back-to-back block.
+    pub fn b2b(block: &B2b, direction: Direction, machine: Machine) -> Result<Schedule> {
+        block.validate()?;
+        let is_backward = direction == Direction::Backward;
+        back_to_back(block, is_backward, machine).schedule(block.sizes, is_backward, machine)
+    }
+
+    /// What NVRTC compiles.
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+}
+
+impl Cut {
+    fn schedule(mut self, sizes: Sizes, is_backward: bool, machine: Machine) -> Result<Schedule> {
+        let Sizes { batch, dim, seq_len, element } = sizes;
+        // The kernels number their warps and stretches in 32 bits.
+if self.parts.max(self.blocks * self.threads / 32).max(batch * self.per_row) > i32::MAX as u64 {
+ return Err(Error::Invalid(format!("batch {batch} × dim {dim} is more rows than one launch can take")));
+}
+self.defines.extend([
+            ("DIM", dim), ("HINT", tune("HINT", 0)),
+("BACKWARD", is_backward.into()),
+            ("SM80", (machine.arch >= 80).into()),
+            ("PIECE", self.piece),
+            ("THREADS", self.threads),
+            ("BLOCKS_PER_SM", tune("OCC", self.blocks_per_sm)),
+        ]);
+        let names =
+            [format!("-DELEMENT={element:?}").to_uppercase(), format!("-DACCESS={}", self.access)];
+        let numbers = self.defines.iter().map(|(name, value)| format!("-D{name}={value}"));
+        Ok(Schedule {
+            source: Source {
+                text: [SHARED, &self.files.concat()].concat(),
+                options: numbers.chain(names).collect(),
+            },
+            launch: Launch {
+                blocks: self.blocks as u32,
+                threads: self.threads as u32,
+                shared_bytes: self.shared_bytes as u32,
+            },
+            integers: [batch, seq_len, self.per_row, self.stretch],
+            parts: self.parts,
+        })
+    }
+}
+
+fn widest_piece(sizes: Sizes) -> u64 {
+    ALIGNMENT / sizes.element.bytes()
+}
+
+fn access(contiguous: u64, piece: u64, otherwise: &'static str) -> &'static str {
+    if contiguous.is_multiple_of(piece) { "EVEN" } else { otherwise }
+}
+
+/// A row's length with the most that rounding its start down to `align`, a power of two, can add.
+fn shifted_len(len: u64, align: u64) -> u64 {
+    len + align.saturating_sub(1 << len.trailing_zeros())
+}
+
+fn rows(sizes: Sizes, is_backward: bool) -> Cut {
+    let (piece, threads) = (widest_piece(sizes), tune("THREADS", 128));
+    let align = tune("ALIGN", 8) * piece;
+    let in_row = shifted_len(sizes.seq_len, align).div_ceil(32 * piece);
+    let per_row = in_row.div_ceil(tune("CHUNKS", 4));
+    let parts = sizes.batch * per_row;
+    Cut {
+        files: &[include_str!("../kernels/rows.cu")],
+        defines: vec![("CHUNKS", in_row.div_ceil(per_row)), ("ALIGN", align)],
+        access: access(sizes.seq_len, piece, "SHIFTED"),
+        piece,
+        threads,
+        blocks: (parts * sizes.dim).div_ceil(threads / 32),
+        blocks_per_sm: 4,
+        shared_bytes: 0,
+        per_row,
+        stretch: 0,
+        parts,
+    }
+}
+
+fn columns(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
+    let Sizes { batch, dim, seq_len, .. } = conv.sizes;
+    // Each channel costs two registers for each tap, and four in the backward pass.
+    let piece = tune("PIECE", if is_backward && conv.width > 4 { 2 } else { 4 });
+    let threads = tune("THREADS", 128);
+    let across = dim.div_ceil(piece).next_power_of_two().min(tune("ACROSS", threads));
+    let groups = dim.div_ceil(across * piece);
+    let wanted = u64::from(machine.sm_count) * tune("LOAD", 2048) / (groups * across * batch);
+    let stretch = tune("STRETCH", seq_len.div_ceil(wanted.max(1)).clamp(32, 1 << 20));
+    let per_row = seq_len.div_ceil(stretch);
+    let parts = (batch * per_row).div_ceil(threads / across);
+    Cut {
+        files: &[include_str!("../kernels/columns.cu")],
+        defines: vec![
+            ("ACROSS", across),
+            ("AHEAD", tune("AHEAD", if is_backward { 4 } else { 8 })),
+        ],
+        access: access(dim, piece, "RAGGED"),
+        piece,
+        threads,
+        blocks: parts * groups,
+        blocks_per_sm: 3,
+        shared_bytes: 0,
+        per_row,
+        stretch,
+        parts,
+    }
+}
+
+/// The sizes that band.cuh gives a filter and its window in shared memory.
+struct Tiling {
+    sizes: Sizes,
+    groups: u64,
+}
+
+impl Tiling {
+    fn tile(&self) -> u64 {
+        128 * self.groups
+    }
+
+    fn band_bytes(&self, width: u64) -> u64 {
+        4 * ((width - 1).next_multiple_of(8) + 16)
+    }
+
+    fn window_bytes(&self, width: u64) -> u64 {
+        self.sizes.element.bytes() * (self.tile() + (width - 1).next_multiple_of(8) + 8)
+    }
+
+    /// A stretch costs an extra tile, so rows are cut only as far as `wanted_blocks` asks.
+    fn cut(&self, channels: u64, channel_bytes: u64, len: u64, wanted_blocks: u64) -> Cut {
+        let Sizes { batch, dim, .. } = self.sizes;
+        let (whole_rows, in_row) = (batch * dim.div_ceil(channels), len.div_ceil(self.tile()));
+        let stretch = tune("STRETCH", in_row.div_ceil(wanted_blocks.div_ceil(whole_rows)).max(4));
+        let per_row = in_row.div_ceil(stretch);
+        let warps = channels.min(tune("WARPS", 16));
+        Cut {
+            files: &[BAND, STAGING, include_str!("../kernels/tiles.cu")],
+            defines: vec![
+                ("GROUPS", self.groups),
+                ("CHANNELS", channels),
+                ("CHANNEL_BYTES", channel_bytes),
+            ],
+            access: "EVEN",
+            piece: widest_piece(self.sizes),
+            threads: 32 * warps,
+            blocks: whole_rows * per_row,
+            blocks_per_sm: 1,
+            shared_bytes: shared_bytes(channels, channel_bytes),
+            per_row,
+            stretch,
+            parts: batch * per_row,
+        }
+    }
+}
+
+/// The channels, and the skew between them.
+fn shared_bytes(channels: u64, channel_bytes: u64) -> u64 {
+    channels * channel_bytes + 128
+}
+
+fn tiles(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
+    let Conv1d { sizes, width, layout, .. } = *conv;
+    let (tiling, piece) = (Tiling { sizes, groups: tune("GROUPS", 3) }, widest_piece(sizes));
+    let (bands, windows) = match is_backward {
+        true => (2, if sizes.element.bytes() == 2 { 3 } else { 2 }),
+        false => (1, 1),
+    };
+    let channel_bytes = bands * tiling.band_bytes(width) + windows * tiling.window_bytes(width);
+    let sm_count = u64::from(machine.sm_count);
+    let mut cut = if layout == Layout::Ncw {
+        let cut = tiling.cut(1, channel_bytes, shifted_len(sizes.seq_len, piece), 64 * sm_count);
+        Cut { access: access(sizes.seq_len, piece, "SHIFTED"), ..cut }
+    } else {
+        // A long filter's gradient leaves a warp the registers for one channel.
+        let most = tune("CHANNELS", if is_backward && width > 64 { 16 } else { 32 });
+        let mut channels = sizes.dim.next_power_of_two().clamp(piece, most);
+        while shared_bytes(channels, channel_bytes) > machine.shared_bytes.into()
+            && channels > piece
+        {
+            channels /= 2;
+        }
+        let cut = tiling.cut(channels, channel_bytes, sizes.seq_len, 4 * sm_count);
+        Cut { access: access(sizes.dim, piece, "RAGGED"), ..cut }
+    };
+    cut.defines.push(("NWH", (layout == Layout::Nwh).into()));
+    cut
+}
+
+fn back_to_back(block: &B2b, is_backward: bool, machine: Machine) -> Cut {
+    let B2b { sizes, proj_width, mixer_width } = *block;
+    let tiling = Tiling { sizes, groups: tune("GROUPS", 3) };
+    let filter_bytes = |width| tiling.band_bytes(width) + tiling.window_bytes(width);
+    let (projections, gate) = if is_backward { (6, tiling.window_bytes(1)) } else { (3, 0) };
+    let channel_bytes = projections * filter_bytes(proj_width) + filter_bytes(mixer_width) + gate;
+    let mut cut = tiling.cut(1, channel_bytes, sizes.seq_len, 32 * u64::from(machine.sm_count));
+    cut.defines.extend([
+        ("WIDTH", mixer_width),
+        ("PROJ_WIDTH", proj_width),
+        ("SILU", 0),
+        ("NWH", 0),
+    ]);
+    Cut {
+        files: &[BAND, STAGING, include_str!("../kernels/b2b.cu")],
+        // The rows of x and y would each need a shift of their own.
+        access: access(sizes.seq_len, cut.piece, "RAGGED"),
+        ..cut
+    }
+}
