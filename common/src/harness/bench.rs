@@ -155,11 +155,12 @@ impl<'a> Bench<'a> {
         Ok(self.buffer(name)?.write(&self.storage(name)?.pack(values))?)
     }
 
-    /// Fills memory that is not the workload's with ones of this type.
-    pub fn fill_with_ones(&self, name: &str, dtype: DType) -> Result<()> {
-        let (buffer, mut one) = (self.buffer(name)?, vec![0; dtype.bytes()]);
+    /// Adds a tensor of ones that is not the workload's.
+    pub fn add_ones(&self, name: &str, dtype: DType, count: u64) -> Result<()> {
+        let mut one = vec![0; dtype.bytes()];
         dtype.encode(1.0, &mut one);
-        Ok(buffer.write(&one.repeat(buffer.len() / one.len()))?)
+        let ones = one.repeat(count as usize);
+        Ok(self.buffer_or_new(name, ones.len() as u64)?.write(&ones)?)
     }
 
     /// Moves tensors to another layout, for a provider that needs it. Outputs lose their values.

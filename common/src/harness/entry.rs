@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::device::{self, Device, Place};
 use super::flags::{Flags, ProblemFlags};
-use super::report::{Comparison, Environment, Report, Section, Status};
+use super::report::{Environment, Report, Status};
 use super::stop::{self, Stop};
 use super::{Harness, Shared, child, memory, output, plan_table};
 use crate::host::check::{Shortcuts, Verdict};
@@ -285,44 +285,6 @@ impl Harness {
             workload,
             true,
         )
-    }
-
-    /// Runs this command again with more arguments, and keeps its result as a comparison.
-    pub fn compare_in_new_process(&self, name: &str, more: &[&std::ffi::OsStr]) -> Result<Section> {
-        let mut command = std::process::Command::new(std::env::current_exe()?);
-        command
-            .args(std::env::args_os().skip(1))
-            .args(more)
-            .arg("--json")
-            .arg("--cudnn")
-            .arg(self.target().cudnn().folder());
-        let finished = child::run(&mut command, std::time::Duration::from_secs(600))?;
-        if self.flags().trace {
-            output::aside(&finished.stderr);
-        }
-        let Ok(theirs) = serde_json::from_str::<Report>(&finished.stdout) else {
-            bail!("the second process {}: {}", finished.ending, finished.stderr);
-        };
-        let section = theirs.main.clone();
-        self.update(|report| {
-            report.comparisons.push(Comparison {
-                name: name.to_owned(),
-                reason: theirs.reason.clone(),
-                section,
-            })
-        });
-        if let Some(finding) =
-            theirs.findings.last().filter(|_| theirs.status == Status::Unavailable)
-        {
-            bail!(finding.clone());
-        }
-        ensure!(
-            theirs.status.code() == 0,
-            "the second process: {}",
-            theirs.reason.unwrap_or_default()
-        );
-        self.update(|report| report.verified += theirs.verified);
-        Ok(theirs.main)
     }
 
     /// Prints the plans, fills in `report`, and decides the status.

@@ -33,10 +33,12 @@ impl Shortcuts {
     /// Adds the shortcuts that a few engines take without a note, and that their kernels' names show.
     pub fn shown_by(self, kernels: &[String]) -> Shortcuts {
         let any = |word: &str| kernels.iter().any(|name| name.to_lowercase().contains(word));
+        // This legacy dgrad adds into its output in a few passes.
+        let adds_in_place = !self.narrow_sums && any("dgrad2d_alg1");
         Shortcuts {
             transform: self.transform || any("fft") || any("winograd"),
-            // The products of each tap wait in the workspace, in the tensors' type.
-            roundings: self.roundings + u32::from(any("col2im")),
+            narrow_sums: self.narrow_sums || adds_in_place,
+            slices: if adds_in_place { Some(4) } else { self.slices },
             ..self
         }
     }

@@ -12,6 +12,7 @@ pub mod flags;
 pub mod int8;
 pub mod kernel_names;
 pub mod memory;
+mod new_process;
 pub mod output;
 pub mod plan_table;
 pub mod report;

@@ -115,7 +115,7 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
 
     // One input channel for each filter makes D groups. K − 1 zeros before the start make it causal.
     let conv = || Conv::new(2).pad_unevenly(&[0, causal.width - 1], &[0, 0]);
-    let (rows, taps) = ([batch, dim, 1, len], [dim, 1, 1, causal.width]);
+    let (rows, taps, one_tap) = ([batch, dim, 1, len], [dim, 1, 1, causal.width], [dim, 1, 1, 1]);
     let (w, [x, dsum, ones]) =
         (tensor("w", &taps), ["x", dsum_name, "ones"].map(|name| tensor(name, &rows)));
     let convolutions = [
@@ -124,10 +124,12 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
         Graph::function("dw_now", [&x, &dsum], |g, [x, dsum]| g.conv_wgrad(x, dsum, conv(), &taps)),
     ];
 
-    // Pointwise engines take channels-first tensors in three dimensions, and channels-last in four.
-    let rank = if layout == ChannelsLast { 4 } else { 3 };
-    let b = tensor("b", &[1, dim, 1, 1][..rank]);
-    let [sum, dy] = ["sum", "dy"].map(|name| tensor(name, &[batch, dim, len, 1][..rank]));
+    // Channels first, pointwise engines take only a matrix, so there each row gets its own bias.
+    let (sum_dims, b) = match layout {
+        ChannelsLast => (rows.to_vec(), tensor("b", &[1, dim, 1, 1])),
+        _ => (vec![1, batch * dim, len], tensor("row_b", &[1, batch * dim, 1])),
+    };
+    let [sum, dy] = ["sum", "dy"].map(|name| tensor(name, &sum_dims));
     let add = |total: &str, count: u64| {
         let [before, now] = [("before", DataType::F32), ("now", dtype)].map(|(when, dtype)| {
             (format!("{total}_{when}"), TensorSpec::new(dtype, &[1, count, 1, 1], ChannelsLast))
@@ -141,11 +143,15 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
         }),
         // A bias is a filter of one tap, on an input of ones.
         Graph::function("db_now", [&ones, &dsum], |g, [ones, dsum]| {
-            g.conv_wgrad(ones, dsum, Conv::new(2), &[dim, 1, 1, 1])
+            g.conv_wgrad(ones, dsum, Conv::new(2), &one_tap)
         }),
         add("dw", dim * causal.width),
         add("db", dim),
     ];
+    glue.extend((layout == ChannelsFirst).then(|| {
+        let (ones, b) = (tensor("ones", &[batch, dim, 1, 1]), tensor("b", &one_tap));
+        Graph::function("row_b", [&ones, &b], |g, [ones, b]| g.conv_fprop(ones, b, Conv::new(2)))
+    }));
     glue.extend(is_silu.then(|| {
         Graph::function("dsum", [&sum, &b, &dy], |g, [sum, b, dy]| {
             let t = g.pointwise(Pointwise::Add, &[sum, b]);
@@ -154,20 +160,28 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
     }));
 
     // The glue is compiled at run time, which a profile cannot do.
-    let convolutions = harness.first_plans(&convolutions)?;
-    if harness.target().handle().is_none() {
-        return Ok([convolutions, Vec::new()]);
+    let mut plans = harness.first_plans(&convolutions)?;
+    if harness.target().handle().is_some() {
+        plans.extend(harness.first_plans(&glue)?);
     }
-    let glue = harness.first_plans(&glue)?;
-    let through_silu = glue.get(4).into_iter().flat_map(|dsum| [&convolutions[0], dsum]);
-    let backward = through_silu.chain(&convolutions[1..]).chain(&glue[1..4]);
-    Ok([vec![convolutions[0].clone(), glue[0].clone()], backward.cloned().collect()])
+    let chain = |results: &[&str]| {
+        let writes = |plan: &&Plan, name: &str| {
+            plan.graph().tensors().last().is_some_and(|last| last.name == name)
+        };
+        results
+            .iter()
+            .filter_map(|name| plans.iter().find(|plan| writes(plan, name)))
+            .cloned()
+            .collect()
+    };
+    let backward = ["row_b", "sum", "dsum", "dx", "dw_now", "db_now", "dw", "db"];
+    Ok([chain(&["row_b", "sum", "y"]), chain(&backward[if is_silu { 0 } else { 3 }..])])
 }
 
 fn as_graphs(plans: &[Vec<Plan>; 2], causal: &Causal, gpu: &Bench) -> Result<()> {
     gpu.relayout(&["w", "dw"], Layout::Nchw)?;
+    gpu.add_ones("ones", causal.sequence.dtype, causal.conv1d().sizes.elements())?;
     let packs = gpu.bind_each(&plans.concat())?;
-    gpu.fill_with_ones("ones", causal.sequence.dtype)?;
     let (forward, backward) = packs.split_at(plans[0].len());
     let run =
         |packs: &[cudnn::VariantPack]| packs.iter().try_for_each(|pack| pack.execute(gpu.handle()));

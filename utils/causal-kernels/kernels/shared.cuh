@@ -30,13 +30,6 @@ using u32 = unsigned int;
 using i64 = long long;
 
 constexpr u32 WARP = 0xffffffff;
-#if HINT == 0
-#define STORE __stwb
-#elif HINT == 1
-#define STORE __stcs
-#else
-#define STORE __stcg
-#endif
 
 DEVICE int lane() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that all lanes agree, so that it computes with this only once.
@@ -116,12 +109,12 @@ DEVICE void load_words(u32 (&to)[4], Input from) {
     uint4 words = __ldg(reinterpret_cast<const uint4*>(from));
     to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
 }
-DEVICE void store_words(Output to, const u32 (&from)[1]) { STORE(reinterpret_cast<u32*>(to), from[0]); }
+DEVICE void store_words(Output to, const u32 (&from)[1]) { __stwb(reinterpret_cast<u32*>(to), from[0]); }
 DEVICE void store_words(Output to, const u32 (&from)[2]) {
-    STORE(reinterpret_cast<uint2*>(to), uint2{from[0], from[1]});
+    __stwb(reinterpret_cast<uint2*>(to), uint2{from[0], from[1]});
 }
 DEVICE void store_words(Output to, const u32 (&from)[4]) {
-    STORE(reinterpret_cast<uint4*>(to), uint4{from[0], from[1], from[2], from[3]});
+    __stwb(reinterpret_cast<uint4*>(to), uint4{from[0], from[1], from[2], from[3]});
 }
 
 // The place of a piece in a line of contiguous elements: a row in NCW, or one time step in NWH.
@@ -179,8 +172,8 @@ DEVICE float activate(float sum) { return SILU ? sum * sigmoid(sum) : sum; }
 // The gradient of the sum, from that of the activation's result.
 DEVICE float activate_back(float sum, float dy) {
     if (!SILU) return dy;
-    float gate = sigmoid(sum), y = sum * gate;
-    return dy * fmaf(y, 1.0f - gate, gate);
+    float gate = sigmoid(sum);
+    return dy * fmaf(sum, fmaf(-gate, gate, gate), gate);
 }
 
 // Sums for the weight gradients.

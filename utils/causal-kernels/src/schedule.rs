@@ -69,7 +69,7 @@ impl Schedule {
         let is_backward = direction == Direction::Backward;
         let mut cut = match conv.layout {
             _ if conv.width > SHORT => tiles(conv, is_backward, machine),
-            Layout::Ncw => rows(conv.sizes, is_backward),
+            Layout::Ncw => rows(conv),
             Layout::Nwh => columns(conv, is_backward, machine),
         };
         let is_silu = conv.activation == Activation::Silu;
@@ -94,12 +94,17 @@ impl Cut {
     fn schedule(mut self, sizes: Sizes, is_backward: bool, machine: Machine) -> Result<Schedule> {
         let Sizes { batch, dim, seq_len, element } = sizes;
         // The kernels number their warps and stretches in 32 bits.
-if self.parts.max(self.blocks * self.threads / 32).max(batch * self.per_row) > i32::MAX as u64 {
- return Err(Error::Invalid(format!("batch {batch} × dim {dim} is more rows than one launch can take")));
-}
-self.defines.extend([
-            ("DIM", dim), ("HINT", tune("HINT", 0)),
-("BACKWARD", is_backward.into()),
+        if self.parts.max(self.blocks * self.threads / 32).max(batch * self.per_row)
+            > i32::MAX as u64
+        {
+            return Err(Error::Invalid(format!(
+                "batch {batch} × dim {dim} is more rows than one launch can take"
+            )));
+        }
+        self.defines.extend([
+            ("DIM", dim),
+            ("ROLL", tune("ROLL", 0)),
+            ("BACKWARD", is_backward.into()),
             ("SM80", (machine.arch >= 80).into()),
             ("PIECE", self.piece),
             ("THREADS", self.threads),
@@ -137,20 +142,23 @@ fn shifted_len(len: u64, align: u64) -> u64 {
     len + align.saturating_sub(1 << len.trailing_zeros())
 }
 
-fn rows(sizes: Sizes, is_backward: bool) -> Cut {
-    let (piece, threads) = (widest_piece(sizes), tune("THREADS", 128));
-    let align = tune("ALIGN", 8) * piece;
-    let in_row = shifted_len(sizes.seq_len, align).div_ceil(32 * piece);
-    let per_row = in_row.div_ceil(tune("CHUNKS", 4));
+fn rows(conv: &Conv1d) -> Cut {
+    let (Conv1d { sizes, width, .. }, threads, most_chunks) = (*conv, 128, 4);
+    let piece = widest_piece(sizes);
+    // A chunk that starts on a cache line touches four of them, not five.
+    let align = 128 / sizes.element.bytes();
+    let chunks_in_row = shifted_len(sizes.seq_len, align).div_ceil(32 * piece);
+    let per_row = chunks_in_row.div_ceil(most_chunks);
     let parts = sizes.batch * per_row;
     Cut {
         files: &[include_str!("../kernels/rows.cu")],
-        defines: vec![("CHUNKS", in_row.div_ceil(per_row)), ("ALIGN", align)],
+        defines: vec![("CHUNKS", chunks_in_row.div_ceil(per_row)), ("ALIGN", align)],
         access: access(sizes.seq_len, piece, "SHIFTED"),
         piece,
         threads,
         blocks: (parts * sizes.dim).div_ceil(threads / 32),
-        blocks_per_sm: 4,
+        // A warp loads or computes, never both, so it takes many to keep the memory busy.
+        blocks_per_sm: if width < SHORT { 8 } else { 6 },
         shared_bytes: 0,
         per_row,
         stretch: 0,
@@ -159,27 +167,36 @@ fn rows(sizes: Sizes, is_backward: bool) -> Cut {
 }
 
 fn columns(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
-    let Sizes { batch, dim, seq_len, .. } = conv.sizes;
+    let (Sizes { batch, dim, seq_len, element }, threads) = (conv.sizes, tune("THREADS", 128));
     // Each channel costs two registers for each tap, and four in the backward pass.
-    let piece = tune("PIECE", if is_backward && conv.width > 4 { 2 } else { 4 });
-    let threads = tune("THREADS", 128);
-    let across = dim.div_ceil(piece).next_power_of_two().min(tune("ACROSS", threads));
-    let groups = dim.div_ceil(across * piece);
-    let wanted = u64::from(machine.sm_count) * tune("LOAD", 2048) / (groups * across * batch);
-    let stretch = tune("STRETCH", seq_len.div_ceil(wanted.max(1)).clamp(32, 1 << 20));
+    let (piece, ahead, blocks_per_sm) = match is_backward {
+        false => (4, 16, 3),
+        true if conv.width <= 4 => (8 / element.bytes(), 8, 3),
+        true => (2, 8, 4),
+    };
+    let ahead = tune("AHEAD", ahead);
+    let across = dim.div_ceil(piece).next_power_of_two().min(tune("ACROSS", 32));
+    let (groups, in_block) = (dim.div_ceil(across * piece), threads / across);
+
+    // Short stretches keep the blocks close together in memory, and their halos in the cache.
+    let overrun = if is_backward { conv.width - 1 } else { 0 };
+    let short = if is_backward { 64 } else { 32 } - overrun;
+    let one_wave = u64::from(machine.sm_count) * blocks_per_sm * in_block / (groups * batch);
+    let in_one_wave = seq_len.div_ceil(one_wave.max(1));
+    // But the backward pass pays for each stretch, the more so the wider its filter is.
+    let is_worth_one_wave = is_backward && (conv.width > 4 || in_one_wave <= 4 * short);
+    let stretch =
+        tune("STRETCH", if is_worth_one_wave { in_one_wave.clamp(short, 1024) } else { short });
     let per_row = seq_len.div_ceil(stretch);
-    let parts = (batch * per_row).div_ceil(threads / across);
+    let parts = (batch * per_row).div_ceil(in_block);
     Cut {
         files: &[include_str!("../kernels/columns.cu")],
-        defines: vec![
-            ("ACROSS", across),
-            ("AHEAD", tune("AHEAD", if is_backward { 4 } else { 8 })),
-        ],
+        defines: vec![("ACROSS", across), ("AHEAD", ahead)],
         access: access(dim, piece, "RAGGED"),
         piece,
         threads,
         blocks: parts * groups,
-        blocks_per_sm: 3,
+        blocks_per_sm,
         shared_bytes: 0,
         per_row,
         stretch,
@@ -210,9 +227,9 @@ impl Tiling {
     fn cut(&self, channels: u64, channel_bytes: u64, len: u64, wanted_blocks: u64) -> Cut {
         let Sizes { batch, dim, .. } = self.sizes;
         let (whole_rows, in_row) = (batch * dim.div_ceil(channels), len.div_ceil(self.tile()));
-        let stretch = tune("STRETCH", in_row.div_ceil(wanted_blocks.div_ceil(whole_rows)).max(4));
+        let stretch = in_row.div_ceil(wanted_blocks.div_ceil(whole_rows)).max(4);
         let per_row = in_row.div_ceil(stretch);
-        let warps = channels.min(tune("WARPS", 16));
+        let warps = channels.min(16);
         Cut {
             files: &[BAND, STAGING, include_str!("../kernels/tiles.cu")],
             defines: vec![
@@ -240,7 +257,7 @@ fn shared_bytes(channels: u64, channel_bytes: u64) -> u64 {
 
 fn tiles(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
     let Conv1d { sizes, width, layout, .. } = *conv;
-    let (tiling, piece) = (Tiling { sizes, groups: tune("GROUPS", 3) }, widest_piece(sizes));
+    let (tiling, piece) = (Tiling { sizes, groups: 3 }, widest_piece(sizes));
     let (bands, windows) = match is_backward {
         true => (2, if sizes.element.bytes() == 2 { 3 } else { 2 }),
         false => (1, 1),
@@ -249,10 +266,10 @@ fn tiles(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
     let sm_count = u64::from(machine.sm_count);
     let mut cut = if layout == Layout::Ncw {
         let cut = tiling.cut(1, channel_bytes, shifted_len(sizes.seq_len, piece), 64 * sm_count);
-        Cut { access: access(sizes.seq_len, piece, "SHIFTED"), ..cut }
+        Cut { access: access(sizes.seq_len, piece, "SHIFTED"), blocks_per_sm: 16, ..cut }
     } else {
         // A long filter's gradient leaves a warp the registers for one channel.
-        let most = tune("CHANNELS", if is_backward && width > 64 { 16 } else { 32 });
+        let most = if is_backward && width > 64 { 16 } else { 32 };
         let mut channels = sizes.dim.next_power_of_two().clamp(piece, most);
         while shared_bytes(channels, channel_bytes) > machine.shared_bytes.into()
             && channels > piece
@@ -260,7 +277,11 @@ fn tiles(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
             channels /= 2;
         }
         let cut = tiling.cut(channels, channel_bytes, sizes.seq_len, 4 * sm_count);
-        Cut { access: access(sizes.dim, piece, "RAGGED"), ..cut }
+        Cut {
+            access: access(sizes.dim, piece, "RAGGED"),
+            blocks_per_sm: if is_backward { 1 } else { 2 },
+            ..cut
+        }
     };
     cut.defines.push(("NWH", (layout == Layout::Nwh).into()));
     cut
@@ -268,7 +289,7 @@ fn tiles(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
 
 fn back_to_back(block: &B2b, is_backward: bool, machine: Machine) -> Cut {
     let B2b { sizes, proj_width, mixer_width } = *block;
-    let tiling = Tiling { sizes, groups: tune("GROUPS", 3) };
+    let tiling = Tiling { sizes, groups: 5 };
     let filter_bytes = |width| tiling.band_bytes(width) + tiling.window_bytes(width);
     let (projections, gate) = if is_backward { (6, tiling.window_bytes(1)) } else { (3, 0) };
     let channel_bytes = projections * filter_bytes(proj_width) + filter_bytes(mixer_width) + gate;

@@ -29,10 +29,19 @@ pub struct Nvrtc {
 impl Nvrtc {
     /// Loads NVRTC from a path, or from a name such as `libnvrtc.so.13`. It stays loaded.
     pub fn open(library: &Path) -> Result<Self> {
-        // SAFETY: NVRTC's initialisers have no preconditions.
-        let opened = unsafe { Library::new(library.as_os_str()) };
-        let opened = opened.map_err(|error| Error::load(library.display(), &error))?;
-        Ok(Nvrtc { library: Box::leak(Box::new(opened)), cache: None })
+        let load = |file: &Path| {
+            // SAFETY: NVRTC's initialisers have no preconditions.
+            let opened = unsafe { Library::new(file.as_os_str()) };
+            opened
+                .map(|opened| &*Box::leak(Box::new(opened)))
+                .map_err(|error| Error::load(file.display(), &error))
+        };
+        let nvrtc = Nvrtc { library: load(library)?, cache: None };
+        // NVRTC opens its built-ins by name, and a wheel's folder is not on the loader's path.
+        let (major, minor) = nvrtc.version()?;
+        let builtins = library.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+        load(&builtins).or_else(|_| load(builtins.file_name().unwrap_or_default().as_ref()))?;
+        Ok(nvrtc)
     }
 
     /// Keeps each CUBIN in `folder`, by source, options, architecture and NVRTC version.

@@ -7,10 +7,12 @@ use crate::{Driver, Error, Gpu, Recording, Result};
 /// Work shorter than this is repeated to about this length, far above the events' resolution.
 const SAMPLE_MICROS: f64 = 300.0;
 const MAX_REPEATS: usize = 16;
+/// Past this length, the tens of microseconds that a launch takes the host no longer show.
+const LONG_MICROS: f64 = 5000.0;
 
 /// Times one piece of work, as often as asked.
 ///
-/// Short work is replayed several times from a CUDA graph, so that launch gaps stay out.
+/// Short work is replayed from a CUDA graph, so that launch gaps stay out.
 pub struct Timer<'work, E> {
     gpu: Gpu,
     work: &'work dyn Fn() -> Result<(), E>,
@@ -23,7 +25,7 @@ impl<'work, E: From<Error>> Timer<'work, E> {
     pub fn new(gpu: &Gpu, work: &'work dyn Fn() -> Result<(), E>) -> Result<Self, E> {
         let mut timer = Self::without_graph(gpu, work)?;
         let estimate = timer.sample()?;
-        if estimate < SAMPLE_MICROS {
+        if estimate < LONG_MICROS {
             let repeats = ((SAMPLE_MICROS / estimate).ceil() as usize).clamp(1, MAX_REPEATS);
             // Work that cannot be captured is still timed, launch by launch.
             timer.batch = Recording::capture(gpu, repeats, work).ok().map(|graph| (graph, repeats));

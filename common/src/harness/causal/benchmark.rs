@@ -1,16 +1,22 @@
 //! `--bench`: the shapes that the causal kernels are measured on.
+//!
+//! cuDNN compiles one kernel at a time in a process, so each row gets a process of its own. They
+//! compile side by side, and then take the GPU in turn.
 
-use anyhow::Result;
+use std::fs::File;
+
+use anyhow::{Context, Result};
 use cudnn::causal::{B2bGradients, B2bInputs, Calls, Gradients, InputGradients, Inputs};
 use gpu::{Buffer, Gpu};
 use itertools::Itertools;
 
 use super::{CausalFlags, Provider};
-use crate::harness::stop::Stop;
-use crate::harness::{Harness, output};
+use crate::harness::report::Status;
+use crate::harness::stop::{self, Stop};
+use crate::harness::{Harness, memory, new_process, output};
 use crate::host::causal::{BackToBack, Causal, Sequence};
 use crate::host::workload::Workload;
-use crate::{Activation, Bench, DType, Layout, say};
+use crate::{Activation, Bench, DType, Invalid, Layout};
 
 const fn sequence([batch, dim, seq_len]: [u64; 3], dtype: DType) -> Sequence {
     Sequence { batch, dim, seq_len, dtype }
@@ -46,47 +52,31 @@ impl CausalFlags {
         calls: &Result<Calls, String>,
         run: impl Fn(Provider, &Causal, &Bench) -> Result<()>,
     ) -> Result<()> {
-        let providers = self.bench_providers(harness, calls)?;
-        let rows = PLAIN.map(|(sequence, width)| {
-            [Layout::Nchw, Layout::Nhwc].map(|layout| Causal {
-                sequence,
-                width,
-                layout,
-                activation: Activation::Swish,
-            })
+        let rows = PLAIN.map(|(sequence, width)| Causal {
+            sequence,
+            width,
+            layout: Layout::Nchw,
+            activation: Activation::Swish,
         });
-        if let (Ok(calls), true) = (calls, providers.contains(&Provider::Cudnn)) {
-            let small = rows
-                .as_flattened()
-                .iter()
-                .map(|row| Causal { sequence: miniature(row.sequence), ..*row });
-            let small = small.unique_by(Causal::conv1d).collect_vec();
-            compile_together(harness, &small, |gpu, causal, buffers, is_forward| {
-                let [x, w, b, dy, y, dx, dw, db] = buffers;
-                let (conv, inputs) = (causal.conv1d(), Inputs { x, w, b });
-                match is_forward {
-                    true => calls.forward(gpu, &conv, &inputs, &y),
-                    false => calls.backward(
-                        gpu,
-                        &conv,
-                        &inputs,
-                        &dy,
-                        &InputGradients { dx, dw, db },
-                        Gradients::Overwrite,
-                    ),
-                }
-            })?;
+        let Some((row, providers)) = self.my_row(harness, calls, &rows)? else { return Ok(()) };
+        let layouts = [row, Causal { layout: Layout::Nhwc, ..row }];
+        for (calls, causal) in
+            calls.iter().filter(|_| providers.contains(&Provider::Cudnn)).cartesian_product(layouts)
+        {
+            let small = Causal { sequence: miniature(causal.sequence), ..causal };
+            let (gpu, [x, w, b, dy, y, dx, dw, db]) = scratch_buffers(harness, &small)?;
+            let (conv, inputs, to) =
+                (small.conv1d(), Inputs { x, w, b }, InputGradients { dx, dw, db });
+            calls.forward(gpu, &conv, &inputs, &y)?;
+            calls.backward(gpu, &conv, &inputs, &dy, &to, Gradients::Overwrite)?;
         }
-        for layouts in rows {
-            on_row(harness, layouts[0], |gpu| {
-                // The reference is the same in both layouts, and takes longer than all the rest.
-                layouts.iter().try_for_each(|causal| {
-                    gpu.relayout(&["x", "dy", "y", "dx"], causal.layout)?;
-                    providers.iter().try_for_each(|&provider| run(provider, causal, gpu))
-                })
-            })?;
-        }
-        Ok(())
+        self.in_turn(harness, row, |gpu| {
+            // The reference is the same in both layouts, and takes longer than all the rest.
+            layouts.iter().try_for_each(|causal| {
+                gpu.relayout(&["x", "dy", "y", "dx"], causal.layout)?;
+                providers.iter().try_for_each(|&provider| run(provider, causal, gpu))
+            })
+        })
     }
 
     /// Like [`Self::bench_conv1d`], for the back-to-back block.
@@ -96,94 +86,108 @@ impl CausalFlags {
         calls: &Result<Calls, String>,
         run: impl Fn(Provider, &BackToBack, &Bench) -> Result<()>,
     ) -> Result<()> {
-        let providers = self.bench_providers(harness, calls)?;
         let rows = MIXER_WIDTHS.map(|mixer_width| BackToBack {
             sequence: B2B,
             proj_width: 3,
             mixer_width,
         });
+        let Some((row, providers)) = self.my_row(harness, calls, &rows)? else { return Ok(()) };
         if let (Ok(calls), true) = (calls, providers.contains(&Provider::Cudnn)) {
-            let small = rows.map(|row| BackToBack { sequence: miniature(row.sequence), ..row });
-            compile_together(harness, &small, |gpu, block, buffers, is_forward| {
-                let [x, w_proj, w_mixer, skip, dy, y, y_gated, dx, dw_proj, dw_mixer, dskip] =
-                    buffers;
-                let (block, inputs) = (block.b2b(), B2bInputs { x, w_proj, w_mixer, skip });
-                let to = B2bGradients { dx, dw_proj, dw_mixer, dskip };
-                match is_forward {
-                    true => calls.b2b_forward(gpu, &block, &inputs, &y, &y_gated),
-                    false => calls.b2b_backward(
-                        gpu,
-                        &block,
-                        &inputs,
-                        [&y, &dy],
-                        &to,
-                        Gradients::Overwrite,
-                    ),
-                }
-            })?;
+            let small = BackToBack { sequence: miniature(row.sequence), ..row };
+            let (gpu, [x, w_proj, w_mixer, skip, dy, y, y_gated, dx, dw_proj, dw_mixer, dskip]) =
+                scratch_buffers(harness, &small)?;
+            let (block, inputs) = (small.b2b(), B2bInputs { x, w_proj, w_mixer, skip });
+            let to = B2bGradients { dx, dw_proj, dw_mixer, dskip };
+            calls.b2b_forward(gpu, &block, &inputs, &y, &y_gated)?;
+            calls.b2b_backward(gpu, &block, &inputs, [&y, &dy], &to, Gradients::Overwrite)?;
         }
-        rows.iter().try_for_each(|block| {
-            on_row(harness, *block, |gpu| {
-                providers.iter().try_for_each(|&provider| run(provider, block, gpu))
-            })
+        self.in_turn(harness, row, |gpu| {
+            providers.iter().try_for_each(|&provider| run(provider, &row, gpu))
         })
     }
 
-    fn bench_providers(
+    /// In a row's process, that row and the providers. In the first process, starts the others.
+    fn my_row<W: Workload + Copy>(
         &self,
         harness: &Harness,
         calls: &Result<Calls, String>,
-    ) -> Result<Vec<Provider>> {
+        rows: &[W],
+    ) -> Result<Option<(W, Vec<Provider>)>> {
         anyhow::ensure!(
             harness.target().handle().is_some(),
             Stop::Skipped("--bench needs a GPU".into())
         );
-        self.providers(harness, calls.as_ref().err(), false)
+        let providers = self.providers(harness, calls.as_ref().err(), false)?;
+        if let Some(index) = self.bench_row {
+            let row = rows
+                .get(index)
+                .ok_or_else(|| Invalid(format!("the benchmark has no row {index}")))?;
+            return Ok(Some((*row, providers)));
+        }
+        rows.iter().try_for_each(|row| memory::require_on_host(row))?;
+        let (lock, mut commands) = (tempfile::NamedTempFile::new()?, Vec::new());
+        for (index, row) in rows.iter().enumerate() {
+            let index = format!("--bench-row={index}");
+            let command = harness.same_command(&[
+                index.as_ref(),
+                "--bench-lock".as_ref(),
+                lock.path().as_ref(),
+            ])?;
+            commands.push((row.flags(), command));
+        }
+        let compiling = if providers.contains(&Provider::Cudnn) {
+            ", after cuDNN has compiled for it"
+        } else {
+            ""
+        };
+        output::aside(format_args!(
+            "Each of the {} rows takes some seconds to check{compiling}.",
+            rows.len()
+        ));
+        let finished = std::thread::scope(|scope| {
+            let start = |(flags, command)| {
+                scope.spawn(move || {
+                    let finished = new_process::run(command);
+                    output::aside(format_args!("measured {flags}"));
+                    finished
+                })
+            };
+            let running = commands.into_iter().map(start).collect_vec();
+            running.into_iter().map(|thread| thread.join().expect("it only waits")).collect_vec()
+        });
+        for (row, finished) in rows.iter().zip(finished) {
+            if let Err(error) = harness.keep_result(&row.flags(), finished?) {
+                anyhow::ensure!(stop::classify(&error).0 == Status::Failed, error);
+                harness.fail(format!("{error:#}"));
+            }
+        }
+        Ok(None)
+    }
+
+    fn in_turn(
+        &self,
+        harness: &Harness,
+        row: impl Workload + 'static,
+        steps: impl FnOnce(&Bench) -> Result<()>,
+    ) -> Result<()> {
+        let lock = self
+            .bench_lock
+            .as_ref()
+            .map(|file| File::options().write(true).open(file))
+            .transpose()?;
+        lock.iter().try_for_each(File::lock)?;
+        harness.compare_with(&row.flags(), row, |harness| harness.on_gpu(steps)).map(drop)
     }
 }
 
-fn on_row(
-    harness: &Harness,
-    row: impl Workload + 'static,
-    steps: impl FnOnce(&Bench) -> Result<()>,
-) -> Result<()> {
-    let flags = row.flags();
-    output::aside(format_args!("checking and timing {flags}"));
-    harness.compare_with(&flags, row, |harness| harness.on_gpu(steps)).map(drop)
-}
-
-/// Makes cuDNN compile both directions of every workload at once, and not one after another.
-fn compile_together<W: Workload, const TENSORS: usize>(
-    harness: &Harness,
-    workloads: &[W],
-    call: impl Fn(&Gpu, &W, [Buffer; TENSORS], bool) -> cudnn::Result<()> + Sync,
-) -> Result<()> {
-    let Some(gpu) = harness.target().handle().map(cudnn::Handle::gpu) else { return Ok(()) };
-    let compile = |workload: &W, is_forward| {
-        let buffers =
-            workload.tensors().into_iter().map(|tensor| gpu.alloc(tensor.storage.bytes() as usize));
-        let buffers = buffers.collect::<gpu::Result<Vec<_>>>()?;
-        call(gpu, workload, std::array::from_fn(|index| buffers[index].clone()), is_forward)
-    };
-    let (compiled, time) = output::timed(|| {
-        super::while_compiling("the benchmark's kernels", || {
-            std::thread::scope(|scope| {
-                let calls = workloads.iter().cartesian_product([true, false]);
-                let threads = calls.map(|(workload, is_forward)| {
-                    scope.spawn(move || compile(workload, is_forward))
-                });
-                threads
-                    .collect_vec()
-                    .into_iter()
-                    .try_for_each(|thread| thread.join().expect("a call panicked"))
-            })
-        })
-    });
-    say!(
-        "cuDNN compiled {} kernels side by side in {}",
-        2 * workloads.len(),
-        output::duration(time)
-    );
-    harness.detail("cudnn_compile_us", time.as_secs_f64() * 1e6);
-    Ok(compiled?)
+/// Memory for each tensor, for a call that is made only so that it compiles.
+fn scratch_buffers<'a, const TENSORS: usize>(
+    harness: &'a Harness,
+    workload: &dyn Workload,
+) -> Result<(&'a Gpu, [Buffer; TENSORS])> {
+    let gpu = harness.target().handle().context("there is no GPU")?.gpu();
+    let buffers =
+        workload.tensors().into_iter().map(|tensor| gpu.alloc(tensor.storage.bytes() as usize));
+    let buffers = buffers.collect::<gpu::Result<Vec<_>>>()?;
+    Ok((gpu, std::array::from_fn(|index| buffers[index].clone())))
 }

@@ -63,6 +63,12 @@ pub struct CausalFlags {
     /// Time the benchmark's shapes with cuDNN's calls and our kernels, beside a device copy
     #[arg(long, conflicts_with_all = ["batch", "dim", "seq_len", "dtype", "dump", "load"])]
     pub bench: bool,
+    /// In a process that --bench started: the row that it measures
+    #[arg(long, hide = true, requires_all = ["bench", "bench_lock"])]
+    bench_row: Option<usize>,
+    /// In such a process: the file that it locks while it has the GPU
+    #[arg(long, hide = true)]
+    bench_lock: Option<PathBuf>,
 }
 
 /// A finding if cuDNN's direct calls could not compile here.

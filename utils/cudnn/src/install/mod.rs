@@ -105,7 +105,9 @@ pub(crate) fn load(
     open_companion(&name, folder, elsewhere)
         .map_err(|detail| InstallError::CublasLtMissing { name, detail })?;
     let nvrtc = format!("libnvrtc.so.{}", build.cuda_major());
-    let nvrtc = open_companion(&nvrtc, folder, elsewhere).ok();
+    let nvrtc = open_companion(&nvrtc, folder, elsewhere)
+        .ok()
+        .filter(|nvrtc| gpu::Nvrtc::open(nvrtc).is_ok());
 
     let api = ManuallyDrop::into_inner(open_api(&folder.join(FRONT))?);
     Ok(Loaded { api, build, nvrtc })
