@@ -57,11 +57,20 @@ def time_pytorch(problem: Json) -> float:
         )
         for name in ("input", "filter", "output")
     )
-    geometry = [problem["stride"], problem["pad"], problem["dilation"], False, [0, 0], problem["groups"]]
+    geometry = [
+        problem["stride"],
+        problem["pad"],
+        problem["dilation"],
+        False,
+        [0, 0],
+        problem["groups"],
+    ]
     if problem["op"] == "fprop":
         return median_micros(lambda: torch.ops.aten.convolution(x, w, None, *geometry))
     wanted = [problem["op"] == "dgrad", problem["op"] == "wgrad", False]
-    return median_micros(lambda: torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, wanted))
+    return median_micros(
+        lambda: torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, wanted)
+    )
 
 
 def pytorch_cudnn_folder() -> Path:
@@ -72,7 +81,9 @@ def pytorch_cudnn_folder() -> Path:
 
 def main() -> int:
     root = Path(__file__).resolve().parent.parent
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--bin-dir", type=Path, default=root / "target/release")
     parser.add_argument("--problems", type=Path, default=root / "benchmarks/resnet50.txt")
     parser.add_argument("--tune", default="3", metavar="SECONDS")
@@ -91,14 +102,20 @@ def main() -> int:
         return 1
 
     torch.backends.cudnn.benchmark = True
-    print(f"{report['environment']['device']}, cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}")
+    device, cudnn = report["environment"]["device"], torch.backends.cudnn.version()
+    print(f"{device}, cuDNN {cudnn}, PyTorch {torch.__version__}")
     print("| layer | operation | PyTorch µs | first choice µs | best µs | over PyTorch |")
     print("| --- | --- | ---: | ---: | ---: | ---: |")
     gains = []
     for result in timed:
-        theirs, first, ours = time_pytorch(result["problem"]), result["first_time_us"], result["time_us"]
+        theirs, first, ours = (
+            time_pytorch(result["problem"]),
+            result["first_time_us"],
+            result["time_us"],
+        )
         gains.append(theirs / ours)
-        print(f"| {result['name']} | {result['problem']['op']} | {theirs:.1f} | {first:.1f} | {ours:.1f} | {gains[-1]:.2f}× |")
+        times = " | ".join(f"{micros:.1f}" for micros in (theirs, first, ours))
+        print(f"| {result['name']} | {result['problem']['op']} | {times} | {gains[-1]:.2f}× |")
     print(f"geometric mean {statistics.geometric_mean(gains):.3f}×, least {min(gains):.3f}×")
     return 0 if report["status"] == "passed" else 1
 

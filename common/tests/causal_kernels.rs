@@ -171,8 +171,10 @@ impl Case {
             let judge = |tensor: &TensorDef| {
                 let (name, buffer) = (tensor.name, &buffers[tensor.name]);
                 // Reading gigabytes is slow. The last copies are those past 2³¹.
-let copies = copies_in(tensor, buffer).into_iter().rev().enumerate();
-let mut copies = copies.filter(|(index, _)| index % 32 < 3).map(|(_, copy)| copy.read().unwrap());
+                let copies = copies_in(tensor, buffer).into_iter().rev().enumerate();
+                let mut copies = copies
+                    .filter(|(index, _)| index % 32 < 3)
+                    .map(|(_, copy)| copy.read().unwrap());
                 let bytes = copies.next().unwrap();
                 assert!(copies.all(|copy| copy == bytes), "{self:?}: the copies of {name} differ");
                 let count = if is_sequence(tensor) { 1 } else { self.copies * runs_summed };

@@ -1,7 +1,7 @@
 //! Train a small network with cuDNN alone: y = conv(relu(conv(x, w1)), w2), fitted to a target.
 //!
-//! One step is seven small plans, and launching them takes the CPU longer than the GPU takes to run
-//! them. A CUDA graph records the step once and replays it with a single launch.
+//! One step is seven small plans, and the GPU waits for the CPU to launch each of them. A CUDA graph
+//! records the step once and replays it with a single launch.
 
 use std::process::ExitCode;
 

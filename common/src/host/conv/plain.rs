@@ -68,23 +68,22 @@ fn each_product(problem: &Problem, mut visit: impl FnMut(usize, usize, usize)) {
     for tap in 0..taps {
         let at = [tap / w[2] / w[1], tap / w[2] % w[1], tap % w[2]];
         let weight = if problem.mode == Mode::Convolution { taps - 1 - tap } else { tap };
-        let source = |axis: usize, out: usize| {
-            (out * stride[axis] + at[axis] * dilation[axis])
-                .checked_sub(pad[axis])
-                .filter(|&i| i < x[axis])
-        };
-        for out_d in 0..y[0] {
-            let Some(d) = source(0, out_d) else { continue };
-            for out_h in 0..y[1] {
-                let Some(h) = source(1, out_h) else { continue };
-                for out_w in 0..y[2] {
-                    let Some(column) = source(2, out_w) else { continue };
-                    visit(
-                        (d * x[1] + h) * x[2] + column,
-                        weight,
-                        (out_d * y[1] + out_h) * y[2] + out_w,
-                    );
-                }
+        let source =
+            |axis: usize, out: usize| out * stride[axis] + at[axis] * dilation[axis] - pad[axis];
+        // The outputs for which this tap falls on the image, and not on its padding.
+        let [depths, heights, widths] = [0, 1, 2].map(|axis| {
+            let first_reaching = |position: usize| {
+                position.saturating_sub(at[axis] * dilation[axis]).div_ceil(stride[axis])
+            };
+            first_reaching(pad[axis])..first_reaching(pad[axis] + x[axis]).min(y[axis])
+        });
+        for d in depths {
+            for h in heights.clone() {
+                let (x_row, y_row) =
+                    ((source(0, d) * x[1] + source(1, h)) * x[2], (d * y[1] + h) * y[2]);
+                widths
+                    .clone()
+                    .for_each(|column| visit(x_row + source(2, column), weight, y_row + column));
             }
         }
     }

@@ -73,3 +73,30 @@ fn roofline_plot(results: &[CaseResult]) -> Value {
     let dots = points.iter().map(|(result, tflops, _)| json!({"x": x(result.flops_per_byte), "y": y(*tflops), "op": result.section.problem["op"], "label": format!("{}: {tflops:.1} TFLOP/s", result.label())}));
     json!({"width": PLOT[0], "height": PLOT[1], "x_ticks": ticks(&xs, &x), "y_ticks": ticks(&ys, &y), "roofs": roofs.collect_vec(), "dots": dots.collect_vec()})
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::input::Case;
+    use crate::result::Roofline;
+
+    #[test]
+    fn a_timed_result_is_plotted_inside_the_axes() {
+        let problem = "--input 8,32,28,28 --filter 64,32,3,3".parse().unwrap();
+        let roofline = Some(Roofline { tflops: 700.0, gb_per_s: 3000.0 });
+        let mut result = CaseResult::new(&Case { problem, name: "<b>".into(), count: 2 });
+        (result.tflops, result.roofline, result.roofline_share) = (Some(40.0), roofline, Some(0.1));
+        (result.first_time_us, result.section.time_us) = (Some(6.0), Some(5.0));
+        let results = [result];
+
+        let dot = &roofline_plot(&results)["dots"][0];
+        assert!(
+            [&dot["x"], &dot["y"]]
+                .iter()
+                .zip(PLOT)
+                .all(|(at, size)| (0.0..size).contains(&at.as_f64().unwrap()))
+        );
+        let page = page(&Environment::default(), &results, "passed").unwrap();
+        assert!(page.contains("<title>&lt;b&gt; fprop: 40.0 TFLOP") && page.contains("1.2×"));
+    }
+}

@@ -157,7 +157,9 @@ fn run(report: &mut Report) -> Result<bool> {
 }
 
 fn select(args: &Args, has_causal_calls: bool) -> Result<Vec<Task>, Invalid> {
-    let all = tasks::tasks(args.level, args.soak, has_causal_calls);
+    let mut all = tasks::tasks(args.level, args.soak, has_causal_calls);
+    // The others put cuDNN under strain, and would only keep the CPU busy for minutes.
+    all.retain(|task| task.is_lesson() || args.device != [Device::Host]);
     let mut wanted = Vec::new();
     for name in args.only.iter().map(|name| name.trim().to_ascii_lowercase()) {
         // A whole name means that sample alone, though it may be the start of another's.

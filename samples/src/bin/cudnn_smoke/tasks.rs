@@ -66,6 +66,10 @@ pub struct Task {
 }
 
 impl Task {
+    pub fn is_lesson(&self) -> bool {
+        self.binary != STRESS
+    }
+
     fn new(name: &str, binary: &'static str, arguments: &str) -> Task {
         let arguments = arguments.split_whitespace().map(str::to_owned).collect();
         Task {

@@ -1,0 +1,72 @@
+//! Bad arguments and files end in exit 2, with a message that names the value.
+
+use common::catalogue::{LESSONS, TOOLS};
+
+use crate::support::{Sandbox, run};
+
+#[test]
+fn every_binary_reports_an_unknown_flag_as_json() {
+    for name in LESSONS.iter().map(|lesson| lesson.name).chain(TOOLS) {
+        run(&format!("{name} --no-such-flag")).is("invalid").because("--no-such-flag");
+    }
+}
+
+#[test]
+fn bad_values_are_named() {
+    for (line, words) in [
+        ("run_from_heuristics --input 0,4,9,9 --filter 4,4,3,3", "0,4,9,9"),
+        ("run_from_heuristics --input 1,4,9,9", "come together"),
+        ("run_from_heuristics --input 1,5,9,9 --filter 4,4,3,3", "5 channels"),
+        ("run_from_heuristics --input 1,4,2,2 --filter 4,4,3,3", "larger than the padded image"),
+        (
+            "run_from_heuristics --input 99999999999999999999,4,9 --filter 4,4,3",
+            "99999999999999999999",
+        ),
+        ("run_from_heuristics --input 4096,4096,4096,4096 --filter 1,4096,1,1", "memory"),
+        ("run_from_heuristics --dtype f17", "bf16"),
+        ("run_from_heuristics --max-workspace lots", "256MiB"),
+        ("run_from_heuristics --errata missing.json", "missing.json"),
+        ("run_from_heuristics --load missing", "missing"),
+        ("run_from_heuristics --device h1000", "h100"),
+        ("run_from_global_index --knob NO_SUCH=1", "NO_SUCH"),
+        ("run_with_external_config --plan nonsense", "nonsense"),
+        ("run_dp4a --alpha nan", "alpha"),
+        ("run_imma --layout nhwc", "nchw32"),
+        ("run_causal_conv1d --width 257", "width is 257"),
+        ("run_causal_conv1d --seq-len 0", "seq-len is 0"),
+        ("run_causal_conv1d --dtype f64", "f32, f16 and bf16"),
+        ("run_causal_conv1d --bench --width 3", "--bench"),
+        ("run_causal_conv1d --batch 2000000000 --dim 2000000000 --seq-len 2000000000", "overflow"),
+        ("run_b2b_causal_conv1d --proj-width 33", "proj-width is 33"),
+    ] {
+        let (name, flags) = line.split_once(' ').unwrap();
+        run(&format!("{name} --device host {flags}")).is("invalid").because(words);
+    }
+}
+
+#[test]
+fn errata_are_never_half_applied() {
+    let sandbox = Sandbox::new();
+    let rules = r#"[{"operation": "ConvFwd", "engine": 1}, {"rule_id": "mine", "operation": "ConvFwd", "engine": 2, "knobs": "k2=1"}]"#;
+    sandbox.write("e.json", format!(r#"{{"version": 1, "rules": {rules}}}"#));
+    for name in ["block_using_errata", "run_causal_conv1d", "cudnn_profile", "cudnn_smoke"] {
+        sandbox
+            .run(&format!("{name} --device host --errata e.json"))
+            .is("invalid")
+            .because("mine")
+            .because("knobs");
+    }
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_damaged_profile_or_one_too_small_for_the_problem_is_refused() {
+    let sandbox = Sandbox::new();
+    for text in ["", "{}", "[1]", &common::harness::device::PROFILES[0].1[..200]] {
+        sandbox.write("gpu.json", text);
+        sandbox.run("run_from_heuristics --device gpu.json").is("invalid").because("gpu.json");
+    }
+    run("run_from_heuristics --device t4 --input 64,1024,512,512 --filter 8,1024,1,1")
+        .is("invalid")
+        .because("Tesla T4 has");
+}

@@ -1,0 +1,206 @@
+//! What each lesson does on the host and on device profiles.
+
+use common::catalogue::LESSONS;
+use common::harness::device::PROFILES;
+use itertools::{Itertools, iproduct};
+use rayon::prelude::*;
+use serde_json::json;
+
+use crate::support::{Run, Sandbox, run};
+
+const KEYS: [&str; 9] = [
+    "schema",
+    "sample",
+    "status",
+    "reason",
+    "environment",
+    "problem",
+    "plans",
+    "chosen",
+    "comparisons",
+];
+
+#[test]
+fn every_lesson_runs_on_the_host_and_says_that_no_gpu_was_tested() {
+    LESSONS.par_iter().for_each(|lesson| {
+        let ran = run(&format!("{} --device host", lesson.name)).is("host_only");
+        assert!(ran.stderr.trim_end().ends_with("No GPU was tested."), "{}", ran.stderr);
+        assert!(
+            KEYS.iter().all(|key| ran.json.get(key).is_some()) && ran.json["sample"] == lesson.name
+        );
+        assert_eq!((&ran.json["verified"], &ran.json["time_us"]), (&json!(0), &json!(null)));
+    });
+}
+
+#[test]
+fn flags_are_read_as_people_type_them() {
+    let ran = run(
+        "run_from_heuristics --device HOST --input 2x6x9x8 --filter 4,3,3,2 --pad 2,1 --post-pad 0 --stride 2 --dtype Half --layout NCHW --op wgrad",
+    );
+    let expected = json!({"op": "wgrad", "dtype": "f16", "layout": "nchw", "mode": "correlation", "groups": 2,
+        "input": [2, 6, 9, 8], "filter": [4, 3, 3, 2], "output": [2, 4, 5, 4],
+        "pad": [2, 1], "post_pad": [0, 0], "stride": [2, 2], "dilation": [1, 1]});
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(&ran.json["problem"][key], value, "{key}");
+    }
+}
+
+#[test]
+fn a_dump_is_the_same_in_every_layout_and_loads_again() {
+    let sandbox = Sandbox::new();
+    let lesson = "run_from_heuristics --device host --input 2,3,6,5 --filter 4,3,3,3";
+    for flags in [
+        "--dump first --seed 7",
+        "--dump other --seed 7 --layout nchw",
+        "--dump loaded --load first",
+        "--dump fresh",
+    ] {
+        sandbox.run(&format!("{lesson} {flags}")).is("host_only");
+    }
+    let [first, other, loaded, fresh] = ["first", "other", "loaded", "fresh"]
+        .map(|folder| std::fs::read(sandbox.path(folder).join("y.npy")).unwrap());
+    assert!(first == other && first == loaded && first != fresh);
+    sandbox.run("run_from_heuristics --device host --load first").is("invalid").because("x.npy");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn every_lesson_plans_on_every_profile_and_times_nothing() {
+    iproduct!(&LESSONS, PROFILES).collect_vec().par_iter().for_each(|(lesson, (profile, _))| {
+        let ran = run(&format!("{} --device {profile}", lesson.name)).says("No GPU was tested.");
+        let ran = match (lesson.name, ran.json["status"].as_str()) {
+            ("run_b2b_causal_conv1d", _) => return drop(ran.is("host_only")),
+            (_, Some("skipped")) if !lesson.is_required => {
+                return drop(ran.because("cannot be planned without a GPU"));
+            }
+            _ => ran.is("planned"),
+        };
+        assert_eq!(ran.plan(ran.chosen())["outcome"], "built");
+        assert!(ran.column("plans", "time_us").iter().all(|time| time.is_null()));
+        assert!(ran.column("plans", "tag").iter().all_unique());
+    });
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn nvidias_problems_plan_with_a_flipped_filter() {
+    let scenarios = LESSONS
+        .iter()
+        .filter(|lesson| lesson.is_required && lesson.name != "run_causal_conv1d")
+        .collect_vec();
+    assert_eq!(scenarios.len(), 10);
+    scenarios.par_iter().for_each(|lesson| {
+        let ran = run(&format!("{} --device a100 --preset nvidia", lesson.name)).is("planned");
+        assert_eq!(ran.json["problem"]["mode"], "convolution");
+    });
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_graph_with_no_plan_names_the_nearest_that_has_one() {
+    let skipped = run("run_from_heuristics --device t4 --dtype bf16").is("skipped");
+    let nearest =
+        skipped.json["reason"].as_str().unwrap().split_once("with a plan is: ").unwrap().1;
+    run(&format!("run_from_heuristics --device t4 {nearest}")).is("planned");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn an_engine_and_its_knobs_are_chosen_or_refused_with_what_is_allowed() {
+    let lesson = "run_from_global_index --device h100";
+    let first = run(lesson).is("planned");
+    let plan = first.plan(first.chosen());
+    let (engine, (knob, value)) =
+        (&plan["engine"], plan["knobs"].as_object().unwrap().iter().next().unwrap());
+    assert_eq!(
+        run(&format!("{lesson} --engine {engine} --knob k{knob}={value}")).chosen(),
+        first.chosen()
+    );
+    run(&format!("{lesson} --engine {engine} --knob k{knob}=99999")).is("invalid").because("..");
+    run(&format!("{lesson} --engine 99999")).is("invalid").because("These accept it");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_saved_config_runs_again_and_is_flagged_elsewhere() {
+    let sandbox = Sandbox::new();
+    let lesson = |flags: &str| sandbox.run(&format!("run_with_external_config {flags}"));
+    let saved = lesson("--device h100 --save-config c.json").is("planned");
+    let again = lesson("--device h100 --config c.json").is("planned");
+    assert!(again.chosen() == saved.chosen() && again.list("warnings").is_empty());
+    assert_eq!(
+        lesson(&format!("--device h100 --plan {}", saved.chosen())).chosen(),
+        saved.chosen()
+    );
+    lesson("--device h200 --config c.json").says("it was made for a profile of NVIDIA H100");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_saved_plan_is_refused_when_damaged_or_foreign() {
+    let sandbox = Sandbox::new();
+    let lesson = |flags: &str| sandbox.run(&format!("run_serialized_plan {flags}"));
+    let saved = lesson("--device h100 --save-plan p.json").is("planned");
+    assert_eq!(lesson("--device h100 --load-plan p.json").is("planned").chosen(), saved.chosen());
+    lesson("--device a100 --load-plan p.json").is("invalid").because("it was made for");
+    lesson("--device h100 --load-plan p.json --pad 0").is("invalid").because("another problem");
+    sandbox.write("p.json", sandbox.read("p.json").replace("CUDNN_DATA_HALF", "CUDNN_DATA_INT8"));
+    lesson("--device h100 --load-plan p.json").is("invalid").because("checksum");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn errata_apply_in_every_lesson_by_flag_or_variable() {
+    LESSONS.par_iter().filter(|lesson| lesson.is_required).for_each(|lesson| {
+        let (sandbox, line) = (Sandbox::new(), format!("{} --device a100", lesson.name));
+        sandbox.write("none.json", r#"{"version": 1, "rules": []}"#);
+        let first = sandbox.run(&format!("{line} --errata none.json"));
+        let (operation, _) = first.chosen().rsplit_once("_eng").unwrap();
+        let rule = json!({"operation": operation, "engine": first.plan(first.chosen())["engine"]});
+        sandbox.write(
+            "e.json",
+            format!("\u{feff}{:#}", json!({"version": 1, "rules": [rule]})).replace('\n', "\r\n"),
+        );
+        let by_variable = Run::of(sandbox.command(&line).env("CUDNN_ERRATA_JSON_FILE", "e.json"));
+        for ran in [by_variable, sandbox.run(&format!("{line} --errata e.json"))] {
+            assert_ne!(ran.json["chosen"], first.chosen(), "{line}");
+            assert_eq!(ran.plan(first.chosen())["outcome"], "blocked", "{line}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_workspace_limit_filters_and_says_so() {
+    let ran =
+        run("run_from_heuristics --device h100 --layout nchw --max-workspace 0").is("planned");
+    let (over, within): (Vec<_>, Vec<_>) =
+        ran.list("plans").iter().partition(|plan| plan["workspace_bytes"].as_u64() > Some(0));
+    assert!(
+        !over.is_empty()
+            && over.iter().all(|plan| plan["outcome"] == "filtered" && plan["reason"].is_string())
+    );
+    assert!(within.contains(&ran.plan(ran.chosen())));
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_trace_names_calls_attributes_and_tensors() {
+    run("run_from_heuristics --device h100 --trace")
+        .is("planned")
+        .says("cudnnBackendFinalize")
+        .says("TENSOR_STRIDES")
+        .says("x");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn causal_providers_that_need_a_gpu_are_skipped_on_a_profile() {
+    assert_eq!(
+        run("run_causal_conv1d --device h100 --layout nwh").is("planned").json["provider"],
+        "graph"
+    );
+    run("run_causal_conv1d --device h100 --provider cudnn").is("skipped").because("native");
+    run("run_causal_conv1d --device h100 --provider native").is("skipped").because("needs a GPU");
+    run("run_b2b_causal_conv1d --device h100 --bench").is("skipped").because("needs a GPU");
+}

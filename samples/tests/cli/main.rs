@@ -1,0 +1,15 @@
+//! The binaries and scripts, run as their users run them.
+//!
+//! A test that needs cuDNN or a GPU is ignored, and `scripts/test.sh` runs it where it can. Such
+//! tests take cuDNN's library folder from `CUDNN_PATH`.
+
+mod bad_input;
+mod course;
+mod doctor;
+mod lessons;
+mod on_gpu;
+mod plan_cache;
+mod profile;
+mod scripts;
+mod smoke;
+mod support;

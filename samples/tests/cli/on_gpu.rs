@@ -1,0 +1,102 @@
+//! The lessons and tools on a real GPU. Each binary checks its own numbers; these check the rest.
+
+use itertools::{Itertools, iproduct};
+use rayon::prelude::*;
+
+use crate::support::{Run, Sandbox, run};
+
+fn all_pass(lines: impl IntoIterator<Item = String>) {
+    lines
+        .into_iter()
+        .collect_vec()
+        .par_iter()
+        .for_each(|line| drop(run(&format!("{line} --device 0")).is("passed")));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_the_smoke_test_passes_and_fails_without_a_visible_gpu() {
+    run("cudnn_smoke --device 0").is("passed");
+    Run::of(Sandbox::new().command("cudnn_smoke").env("CUDA_VISIBLE_DEVICES", ""))
+        .is("unavailable")
+        .because("no_device");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_every_kind_of_convolution_passes() {
+    let formats = iproduct!(["fprop", "dgrad", "wgrad"], ["f32", "f16"], ["nchw", "nhwc"]);
+    let formats =
+        formats.map(|(op, dtype, layout)| format!("--op {op} --dtype {dtype} --layout {layout}"));
+    let shapes = [
+        "--input 2,32,14,14 --filter 64,8,3,3",
+        "--dilation 2",
+        "--input 4,16,99 --filter 8,16,5",
+        "--input 2,8,6,7,8 --filter 8,8,3,3,3",
+        "--dtype f64",
+    ];
+    all_pass(
+        formats.chain(shapes.map(Into::into)).map(|flags| format!("run_from_heuristics {flags}")),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_find_executes_the_plan_that_won() {
+    for sampling in ["once", "median-of-three", "until-stable"] {
+        let ran =
+            run(&format!("run_from_cudnn_find --device 0 --sampling {sampling}")).is("passed");
+        let least =
+            ran.column("plans", "time_us").iter().filter_map(|time| time.as_f64()).reduce(f64::min);
+        assert_eq!(ran.json["details"]["winner"], ran.chosen());
+        assert_eq!(ran.plan(ran.chosen())["time_us"].as_f64(), least);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_graphs_and_our_kernels_pass_on_awkward_causal_shapes() {
+    let shapes = [
+        "--width 2 --activation identity",
+        "--width 7 --dim 33 --seq-len 101 --dtype f32",
+        "--width 128 --seq-len 50",
+        "--batch 1 --dim 1 --seq-len 1",
+    ];
+    let lines = iproduct!(["graph", "native --deterministic"], ["ncw", "nwh"], shapes);
+    all_pass(lines.map(|(provider, layout, shape)| {
+        format!("run_causal_conv1d --provider {provider} --layout {layout} {shape}")
+    }));
+    all_pass(["run_b2b_causal_conv1d --provider native --deterministic".into()]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_tuned_winner_is_cached_plotted_and_never_slower() {
+    let (sandbox, problem) =
+        (Sandbox::new(), "--device 0 --input 8,3,64,64 --filter 32,3,7,7 --pad 3 --stride 2");
+    let ran = sandbox
+        .run(&format!("cudnn_profile {problem} --tune 1 --advise --html p.html"))
+        .is("passed");
+    let result = &ran.json["results"][0];
+    assert!(
+        result["time_us"].as_f64() <= result["first_time_us"].as_f64()
+            && result["advice"][2]["gain"].is_number()
+    );
+    assert!(sandbox.read("p.html").contains("<circle"));
+    assert_eq!(
+        sandbox
+            .run(&format!("run_from_heuristics {problem} --expect-in-cache"))
+            .is("passed")
+            .chosen(),
+        result["chosen"]
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_saved_profile_plans_like_its_gpu() {
+    let sandbox = Sandbox::new();
+    let doctor = sandbox.run("cudnn_doctor --save-profile mine.json").is("healthy");
+    let planned = sandbox.run("run_from_heuristics --device mine.json").is("planned");
+    assert_eq!(planned.json["environment"]["device"], doctor.json["gpus"][0]["name"]);
+}

@@ -1,0 +1,206 @@
+//! The smoke test's judgement of its children, with scripts in place of the doctor and the samples.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use common::catalogue::LESSONS;
+use itertools::Itertools;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::support::{Run, Sandbox, run};
+
+/// `report STATUS OUTCOME MICROS EXIT` ends a child. `$2` is its GPU when it has no other flags.
+const REPORT: &str = r#"report() {
+    echo '{"status": "'$1'", "reason": "why", "verified": 1, "provider": "'${PROVIDER:-cudnn}'", "chosen": "ConvFwd_eng'${ENGINE:-1}'",
+           "time_us": '$3', "plans": [{"tag": "ConvFwd_eng1", "outcome": "'$2'"}]}'
+    exit $4
+}"#;
+const PASS: &str = "report passed passed 10 0";
+const TWO: &str = "--only run_dp4a,run_imma";
+
+struct Machine(Sandbox);
+
+impl Machine {
+    fn with(gpus: usize, change: impl FnOnce(&mut Value)) -> Machine {
+        let gpu = |index| json!({"index": index, "name": "Test GPU", "arch": 90, "uuid": format!("GPU-{index}"), "pci_address": format!("0000:0{index}:00.0")});
+        let mut checkup = json!({"gpus": (0..gpus).map(gpu).collect_vec(), "pci_cards": gpus});
+        change(&mut checkup);
+        let machine = Machine(Sandbox::new());
+        machine.0.script("bin/cudnn_doctor", &format!("echo '{checkup}'"));
+        for name in LESSONS.iter().map(|lesson| lesson.name).chain(["cudnn_stress"]) {
+            machine.child(name, PASS);
+        }
+        machine
+    }
+
+    fn new(gpus: usize) -> Machine {
+        Machine::with(gpus, |_| ())
+    }
+
+    fn child(&self, name: &str, body: &str) {
+        self.0.script(&format!("bin/{name}"), &format!("{REPORT}\n{body}"));
+    }
+
+    fn smoke(&self, flags: &str) -> Run {
+        self.0.run(&format!("cudnn_smoke --bin-dir bin {flags}"))
+    }
+}
+
+#[test]
+fn a_good_machine_passes_with_its_identity_in_both_reports() {
+    let machine = Machine::new(2);
+    let ran =
+        machine.smoke("--expect-gpus 2 --junit smoke.xml").is("passed").because("2 of 2 GPUs");
+    assert_eq!(ran.list("results").len(), 2 * (LESSONS.len() + 1));
+    let (xml, host) = (machine.0.read("smoke.xml"), ran.json["host"].as_str().unwrap());
+    assert!(
+        ["GPU-1", "0000:01:00.0", host, "failures=\"0\""].iter().all(|text| xml.contains(text)),
+        "{xml}"
+    );
+    assert_eq!(machine.smoke("--device 1 --only run_dp4a").column("results", "device"), [1]);
+    machine.smoke("--expect-gpus 8 --only run_dp4a").is("failed").because("CUDA sees 2");
+}
+
+#[test]
+fn each_way_for_a_child_to_go_wrong_fails_it_and_the_rest_still_run() {
+    for (body, reason) in [
+        ("echo 'last <words> & \x1b[0m' >&2; kill -SEGV $$", "SIGSEGV"),
+        ("sleep 600", "hung"),
+        ("report failed incorrect 10 1", "why"),
+        ("report passed incorrect 10 0", "lists a wrong"),
+        ("report passed passed 10 9", "exit status: 9"),
+        ("echo fine", "no report"),
+        ("report planned built null 0", "did not use the GPU"),
+        ("PROVIDER=native report passed passed 10 0", "no result that cuDNN computed"),
+        ("report skipped built null 77", "every supported GPU can run this"),
+    ] {
+        let machine = Machine::new(1);
+        machine.child("run_dp4a", body);
+        let ran = machine
+            .smoke(&format!("{TWO} --time-limit 3s --junit smoke.xml"))
+            .is("failed")
+            .says(reason)
+            .says("To reproduce");
+        assert_eq!(ran.column("results", "status"), ["failed", "passed"], "{body}");
+        let xml = machine.0.read("smoke.xml");
+        assert!(
+            xml.contains("failures=\"1\"") && !xml.contains("<words>") && !xml.contains('\x1b'),
+            "{xml}"
+        );
+    }
+}
+
+#[test]
+fn one_bad_and_one_slow_gpu_in_eight_are_singled_out() {
+    let machine = Machine::new(8);
+    machine.child("run_dp4a", &format!("[ $2 = 5 ] && report failed incorrect 10 1; {PASS}"));
+    machine.child(
+        "cudnn_stress",
+        &format!("case \"$*\" in *'--device 2'*) report passed passed 12.5 0;; esac; {PASS}"),
+    );
+    let ran =
+        machine.smoke("--only run_dp4a,load").is("failed").because("failures on GPU 5 (run_dp4a).");
+    let [warning] = ran.list("warnings") else { panic!("{}", ran.stderr) };
+    assert!(warning.as_str().unwrap().starts_with("GPU 2 (0000:02:00.0) is 25% slower"));
+}
+
+#[test]
+fn skips_and_busy_gpus_are_never_a_pass() {
+    let machine = Machine::new(1);
+    machine.child("run_numerics", "report skipped built null 77");
+    machine.smoke("--only run_numerics,run_dp4a").is("passed");
+    machine.smoke("--only run_numerics").is("skipped").because("nothing was verified");
+    Machine::new(0).smoke(TWO).is("unavailable").because("No GPU was tested");
+
+    let busy =
+        json!([{"code": "gpu_busy", "severity": "error", "message": "m", "fix": "f", "gpu": 1}]);
+    let ran = Machine::with(2, |checkup| checkup["findings"] = busy).smoke("--only run_dp4a");
+    assert_eq!(
+        ran.is("unavailable").because("GPU 1 not tested").column("results", "status"),
+        ["passed", "unavailable"]
+    );
+}
+
+#[test]
+fn the_verdict_tells_of_gpus_that_cuda_does_not_see() {
+    let hidden = |checkup: &mut Value| {
+        (checkup["pci_cards"], checkup["cuda_visible_devices"]) = (4.into(), "3".into())
+    };
+    Machine::with(1, hidden)
+        .smoke(TWO)
+        .is("passed")
+        .because("CUDA_VISIBLE_DEVICES=\"3\"")
+        .says("the PCI bus has 4");
+}
+
+#[test]
+fn an_exclusive_gpu_gets_one_process_at_a_time() {
+    let machine = Machine::with(1, |checkup| checkup["gpus"][0]["exclusive"] = true.into());
+    for name in ["run_dp4a", "run_imma"] {
+        machine.child(name, &format!("mkdir held || exit 9; sleep 0.5; rmdir held; {PASS}"));
+    }
+    machine.smoke(TWO).is("passed");
+}
+
+#[test]
+fn children_get_a_private_cache_and_no_stray_errata() {
+    let machine = Machine::new(1);
+    machine.child(
+        "run_dp4a",
+        &format!("[ -z \"$CUDNN_ERRATA_JSON_FILE\" -a \"$XDG_CACHE_HOME\" != mine ] && {PASS}"),
+    );
+    let mut smoke = machine.0.command("cudnn_smoke --bin-dir bin --only run_dp4a");
+    Run::of(smoke.env("CUDNN_ERRATA_JSON_FILE", "e.json").env("XDG_CACHE_HOME", "mine"))
+        .is("passed");
+}
+
+#[test]
+fn a_baseline_fails_new_skips_and_lists_slowdowns_and_changed_plans() {
+    let (machine, only) = (Machine::new(1), "--only run_numerics,run_dp4a");
+    machine.0.write("before.json", format!("\u{feff}{}\r\n", machine.smoke(only).json));
+    let compare = || machine.smoke(&format!("{only} --baseline before.json"));
+    machine.child("run_dp4a", "ENGINE=2 report passed passed 30 0");
+    compare().is("passed").says("took 10.0 µs, and now takes 30.0").says("now runs ConvFwd_eng2");
+    machine.child("run_numerics", "report skipped built null 77");
+    compare().is("failed").says("was passed, and is now skipped");
+    machine.0.write("before.json", "{}");
+    compare().is("invalid").because("before.json");
+}
+
+#[test]
+fn ctrl_c_leaves_no_child_behind() {
+    let machine = Machine::new(1);
+    machine.child("run_dp4a", "sleep 600 & echo $! > pid.new; mv pid.new pid; wait");
+    let mut smoke = machine.0.command("cudnn_smoke --bin-dir bin --only run_dp4a --json");
+    let running = smoke.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let comes_true = |condition: &dyn Fn() -> bool| {
+        (0..3000).inspect(|_| std::thread::sleep(Duration::from_millis(10))).any(|_| condition())
+    };
+    assert!(comes_true(&|| machine.0.path("pid").exists()));
+    kill_process(Pid::from_child(&running), Signal::INT).unwrap();
+    Run::from_output("Ctrl-C".into(), running.wait_with_output().unwrap())
+        .is("unavailable")
+        .because("interrupted");
+    let status = format!("/proc/{}/status", machine.0.read("pid").trim());
+    assert!(comes_true(
+        &|| !std::fs::read_to_string(&status).is_ok_and(|text| !text.contains("zombie"))
+    ));
+}
+
+#[test]
+fn the_list_follows_the_level_and_only() {
+    let count = |flags: &str| run(&format!("cudnn_smoke --list {flags}")).list("samples").len();
+    assert_eq!(count("--level full --only reported"), 7);
+    assert_eq!(count("--only run_conv_add_bias_activation"), 1);
+    run("cudnn_smoke --only nothing").is("invalid").because("run_dp4a");
+    run("cudnn_smoke --device host --only run_dp4a").is("host_only").because("No GPU was tested");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn the_real_samples_plan_on_a_profile() {
+    run("cudnn_smoke --device h100 --level full --only run_from,load,sweep-wgrad,reported")
+        .is("planned")
+        .because("No GPU was tested");
+}
