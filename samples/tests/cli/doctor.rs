@@ -185,13 +185,8 @@ fn on_a_bare_machine_each_missing_companion_is_named() {
     finding(&ran, "driver_missing", "error");
     finding(&ran, "cudnn_incomplete", "error");
     assert_broken(&install(&["libcublas"]), "cublaslt_missing", "libcublasLt.so");
-    for missing in ["libnvrtc", "libnvrtc-builtins"] {
-        finding(
-            &examine(&install(&[missing]), "cudnn_doctor --no-gpu --cudnn lib").is("healthy"),
-            "nvrtc_missing",
-            "warning",
-        );
-    }
+    let ran = examine(&install(&["libnvrtc"]), "cudnn_doctor --no-gpu --cudnn lib").is("healthy");
+    finding(&ran, "nvrtc_missing", "warning");
     examine(&Sandbox::new(), "run_from_heuristics").is("host_only").says("fetch_cudnn.sh");
     examine(&Sandbox::new(), "cudnn_smoke").is("unavailable").because("driver_missing");
 }

@@ -161,7 +161,12 @@ fn errata_apply_in_every_lesson_by_flag_or_variable() {
             "e.json",
             format!("\u{feff}{:#}", json!({"version": 1, "rules": [rule]})).replace('\n', "\r\n"),
         );
-        let by_variable = Run::of(sandbox.command(&line).env("CUDNN_ERRATA_JSON_FILE", "e.json"));
+        let mut by_variable = sandbox.command(&line);
+        let by_variable = Run::of(
+            by_variable
+                .env("CUDNN_ERRATA_JSON_FILE", "e.json")
+                .env("XDG_CACHE_HOME", sandbox.path("other")),
+        );
         for ran in [by_variable, sandbox.run(&format!("{line} --errata e.json"))] {
             assert_ne!(ran.json["chosen"], first.chosen(), "{line}");
             assert_eq!(ran.plan(first.chosen())["outcome"], "blocked", "{line}");

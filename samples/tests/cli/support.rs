@@ -147,6 +147,7 @@ impl Run {
     }
 
     pub fn plan(&self, tag: &str) -> &Value {
-        self.list("plans").iter().find(|plan| plan["tag"] == tag).unwrap()
+        let found = self.list("plans").iter().find(|plan| plan["tag"] == tag);
+        found.unwrap_or_else(|| panic!("{} does not list {tag}", self.line))
     }
 }

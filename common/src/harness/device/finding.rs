@@ -67,11 +67,16 @@ impl Finding {
 
     /// Explains why the driver did not load or start, or a GPU did not open.
     pub fn of_driver(error: &gpu::Error) -> Finding {
+        let serves_cuda_12 = || {
+            gpu::Driver::load()
+                .and_then(|driver| driver.version())
+                .is_ok_and(|version| version >= 12000)
+        };
         let code = match error {
             gpu::Error::Load { .. } if super::driver_is_absent(error) => {
                 return Finding::driver_missing(error);
             }
-            gpu::Error::MissingFunction(_) => {
+            gpu::Error::MissingFunction(_) if !serves_cuda_12() => {
                 return Finding::error(
                     "driver_too_old",
                     error,
