@@ -161,7 +161,7 @@ impl Bench<'_> {
 
     /// Like [`Self::try_packs`], for a job that does more than run the packs.
     pub fn try_job(&self, packs: &[VariantPack], job: &Job) -> Result<Option<Verdict>> {
-        let checked = self.check(job).and_then(|verdict| self.look_into(job, verdict));
+        let checked = self.check(job).and_then(|verdict| self.look_into(packs, job, verdict));
         for pack in packs {
             self.harness.update_row(pack.plan(), |row| match &checked {
                 Ok(verdict) => row.set_verdict(verdict),
@@ -180,11 +180,14 @@ impl Bench<'_> {
     }
 
     /// Before a plan is called wrong, its kernels may show a shortcut that its notes leave out.
-    fn look_into(&self, job: &Job, mut verdict: Verdict) -> Result<Verdict> {
+    fn look_into(&self, packs: &[VariantPack], job: &Job, mut verdict: Verdict) -> Result<Verdict> {
         if verdict.passed() {
             return Ok(verdict);
         }
-        let kernels = kernel_names::of(self.device(), job.run);
+        // The job itself may wait for the GPU, which cannot be recorded.
+        let kernels = kernel_names::of(self.device(), &|| {
+            packs.iter().try_for_each(|pack| pack.execute(self.handle()))
+        });
         let shortcuts = job.shortcuts.shown_by(&kernels);
         if shortcuts != job.shortcuts {
             verdict = self.check(&Job { shortcuts, ..job.clone() })?;

@@ -105,7 +105,6 @@ KERNEL causal_backward(Input x, Input w, Input b, Input dy, Output dx, float* dw
     Slider slider(column, x, w, b);
     float pending[WIDTH + 1][PIECE] = {}, sums[WIDTH + 1][PIECE] = {};  // sums: dw, then db
     for (int step = 0; step < column.owned + REACH; step += AHEAD) {
-        if (ROLL) __syncthreads();
         const Batch xs = next_x, dys = next_dy;
         next_x = Batch(column, x, step + AHEAD);
         next_dy = Batch(column, dy, step + AHEAD);

@@ -12,10 +12,6 @@ const SHORT: u64 = 8;
 /// The bytes of the widest memory access, and so the alignment that tensors need.
 pub const ALIGNMENT: u64 = 16;
 
-fn tune(name: &str, default: u64) -> u64 {
-    std::env::var(format!("T_{name}")).map_or(default, |value| value.parse().unwrap())
-}
-
 /// What a schedule needs to know of a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Machine {
@@ -103,12 +99,11 @@ impl Cut {
         }
         self.defines.extend([
             ("DIM", dim),
-            ("ROLL", tune("ROLL", 0)),
             ("BACKWARD", is_backward.into()),
             ("SM80", (machine.arch >= 80).into()),
             ("PIECE", self.piece),
             ("THREADS", self.threads),
-            ("BLOCKS_PER_SM", tune("OCC", self.blocks_per_sm)),
+            ("BLOCKS_PER_SM", self.blocks_per_sm),
         ]);
         let names =
             [format!("-DELEMENT={element:?}").to_uppercase(), format!("-DACCESS={}", self.access)];
@@ -167,26 +162,24 @@ fn rows(conv: &Conv1d) -> Cut {
 }
 
 fn columns(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
-    let (Sizes { batch, dim, seq_len, element }, threads) = (conv.sizes, tune("THREADS", 128));
+    let (Sizes { batch, dim, seq_len, element }, threads) = (conv.sizes, 128);
     // Each channel costs two registers for each tap, and four in the backward pass.
     let (piece, ahead, blocks_per_sm) = match is_backward {
         false => (4, 16, 3),
         true if conv.width <= 4 => (8 / element.bytes(), 8, 3),
         true => (2, 8, 4),
     };
-    let ahead = tune("AHEAD", ahead);
-    let across = dim.div_ceil(piece).next_power_of_two().min(tune("ACROSS", 32));
+    let across = dim.div_ceil(piece).next_power_of_two().min(32);
     let (groups, in_block) = (dim.div_ceil(across * piece), threads / across);
 
     // Short stretches keep the blocks close together in memory, and their halos in the cache.
     let overrun = if is_backward { conv.width - 1 } else { 0 };
-    let short = if is_backward { 64 } else { 32 } - overrun;
+    let short = if is_backward { 128 / element.bytes() } else { 32 } - overrun;
     let one_wave = u64::from(machine.sm_count) * blocks_per_sm * in_block / (groups * batch);
     let in_one_wave = seq_len.div_ceil(one_wave.max(1));
     // But the backward pass pays for each stretch, the more so the wider its filter is.
     let is_worth_one_wave = is_backward && (conv.width > 4 || in_one_wave <= 4 * short);
-    let stretch =
-        tune("STRETCH", if is_worth_one_wave { in_one_wave.clamp(short, 1024) } else { short });
+    let stretch = if is_worth_one_wave { in_one_wave.clamp(short, 1024) } else { short };
     let per_row = seq_len.div_ceil(stretch);
     let parts = (batch * per_row).div_ceil(in_block);
     Cut {

@@ -5,7 +5,9 @@
 
 use anyhow::Result;
 use check_kernels::{Fold, Folding};
+use common::harness::bench::Job;
 use common::harness::device_reference::element;
+use common::harness::stop::Stop;
 use common::harness::timing;
 use common::host::problem::Mode;
 use common::{Bench, Harness, Layout, Problem};
@@ -13,6 +15,7 @@ use cudnn::{Graph, Heuristic};
 use itertools::Itertools;
 
 use crate::result::Advice;
+use crate::tune;
 use crate::worker::Worker;
 
 struct Form {
@@ -145,7 +148,7 @@ fn run(
         if let Some(folding) = form.folding(original, name) {
             *new_name = format!("{name} with {}", form.name);
             let fold = Fold::compile(gpu.device(), &nvrtc, &folding)
-                .map_err(|error| common::harness::stop::Stop::Skipped(error.to_string()))?;
+                .map_err(|error| Stop::Skipped(error.to_string()))?;
             conversions.push((
                 *name == names[2],
                 fold,
@@ -172,22 +175,23 @@ fn run(
             .filter(|(is_result, ..)| *is_result)
             .try_for_each(|(_, fold, from, to)| fold.unfold(from, to))?)
     };
+    let is_right = |pack: &cudnn::VariantPack| {
+        let (run, packs) = (|| whole(pack), std::slice::from_ref(pack));
+        let job = Job { outputs: vec![names[2]], ..gpu.job(packs, &run)? };
+        Ok(gpu.try_job(packs, &job)?.is_some_and(|verdict| verdict.passed()))
+    };
     let mut right = Vec::new();
     for pack in gpu.bind_all(&plans)? {
-        let run = || whole(&pack);
-        let job = common::harness::bench::Job {
-            outputs: vec![names[2]],
-            ..gpu.job(std::slice::from_ref(&pack), &run)?
-        };
-        let verdict = worker
-            .attempt(pack.plan(), harness, || gpu.try_job(std::slice::from_ref(&pack), &job))?;
-        right.extend(verdict.flatten().filter(|verdict| verdict.passed()).map(|_| pack.clone()));
+        if worker.attempt(pack.plan(), harness, || is_right(&pack))? == Some(true) {
+            right.push(pack);
+        }
     }
-    anyhow::ensure!(
-        !right.is_empty(),
-        common::harness::stop::Stop::NoPlan("no plan could be executed".into())
-    );
-    let best = gpu.race(&right)?;
+    anyhow::ensure!(!right.is_empty(), Stop::NoPlan("no plan could be executed".into()));
+    let mut best = gpu.race(&right)?;
+    // A tuned original would otherwise be compared with a form that had no such chance.
+    if let Some(budget) = worker.args.tune {
+        (best, _) = tune::search(worker, budget, best, is_right, gpu, harness)?;
+    }
     harness.choose(best.plan());
     let times = timing::interleaved(
         gpu.device(),

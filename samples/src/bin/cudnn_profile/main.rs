@@ -283,7 +283,7 @@ fn verdict(outcome: &Outcome, asked: usize) -> (Status, String) {
         }
         (None, _) => (
             order.into_iter().find(|&status| count(status) > 0).unwrap_or(Status::Failed),
-            format!("{counts} of {asked}.{untested}"),
+            format!("{counts}.{untested}"),
         ),
     }
 }

@@ -20,11 +20,12 @@ use crate::worker::Worker;
 /// A plan this close to the best is checked, and joins the final race.
 const CONTENDER: f64 = 1.03;
 
-/// Returns the fastest right plan, and how many plans were timed.
+/// Returns the fastest plan that `is_right` accepts, and how many plans were timed.
 pub fn search(
     worker: &Worker,
     budget: Duration,
     best: VariantPack,
+    is_right: impl Fn(&VariantPack) -> Result<bool>,
     gpu: &Bench,
     harness: &Harness,
 ) -> Result<(VariantPack, u64)> {
@@ -96,8 +97,7 @@ pub fn search(
             };
             count += 1;
             if micros < best_micros * CONTENDER {
-                let is_right =
-                    worker.attempt(&plan, harness, || gpu.check_pack(&pack))? == Some(true);
+                let is_right = worker.attempt(&plan, harness, || is_right(&pack))? == Some(true);
                 if !is_right || harness.update_row(&plan, |row| row.rel_error) > Some(error_limit) {
                     continue;
                 }

@@ -131,7 +131,8 @@ impl Worker<'_> {
                 gpu.race(if quick.is_empty() { slow.as_slice() } else { &quick })?,
             );
             if let Some(budget) = self.args.tune {
-                (best, result.tuned_plans) = tune::search(self, budget, best, gpu, harness)?;
+                (best, result.tuned_plans) =
+                    tune::search(self, budget, best, |pack| gpu.check_pack(pack), gpu, harness)?;
             }
 
             let [first_time, best_time] =
