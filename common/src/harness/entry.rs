@@ -1,8 +1,6 @@
 //! A lesson's `main`: from its arguments to its exit code.
 
-use std::cell::RefCell;
 use std::process::ExitCode;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -272,19 +270,8 @@ impl Harness {
         rehearsal: bool,
     ) -> Harness {
         let (flags, filter) = (self.flags().clone(), self.filter().clone());
-        let report = self.update(|report| Report::new(&report.sample)).into();
-        Harness::on(
-            Rc::new(Shared {
-                flags,
-                filter,
-                target,
-                report,
-                faults: RefCell::default(),
-                rehearsal,
-            }),
-            workload,
-            true,
-        )
+        let name = self.update(|report| report.sample.clone());
+        Harness::on(Shared::new(&name, flags, filter, target, rehearsal), workload, true)
     }
 
     /// Prints the plans, fills in `report`, and decides the status.

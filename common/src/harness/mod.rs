@@ -66,6 +66,19 @@ struct Shared {
     rehearsal: bool,
 }
 
+impl Shared {
+    fn new(
+        name: &str,
+        flags: Flags,
+        filter: PlanFilter,
+        target: Option<Target>,
+        rehearsal: bool,
+    ) -> Rc<Shared> {
+        let (report, faults) = (Report::new(name).into(), RefCell::default());
+        Rc::new(Shared { flags, filter, target, report, faults, rehearsal })
+    }
+}
+
 /// A lesson's link to the device, its data and the report.
 pub struct Harness {
     shared: Rc<Shared>,
@@ -84,19 +97,8 @@ impl Harness {
         target: Option<Target>,
         workload: Arc<dyn Workload>,
     ) -> Result<Harness> {
-        let (filter, report) = (flags.filter()?, Report::new(name).into());
-        Ok(Harness::on(
-            Rc::new(Shared {
-                flags,
-                filter,
-                target,
-                report,
-                faults: RefCell::default(),
-                rehearsal: false,
-            }),
-            workload,
-            true,
-        ))
+        let filter = flags.filter()?;
+        Ok(Harness::on(Shared::new(name, flags, filter, target, false), workload, true))
     }
 
     fn on(shared: Rc<Shared>, workload: Arc<dyn Workload>, is_main: bool) -> Harness {

@@ -41,7 +41,7 @@ fn descriptors_come_from_a_file_stdin_or_a_flag() {
 
     sandbox.write(
         "typed.txt",
-        "\u{feff}# mine\r\n\r\n  MB32_IC3_IH224_OC64_KH7_SH2_PH3_n\"stem\"  \r\n",
+        "\u{feff}\r\n\r\n# mine\r  MB32_IC3_IH224_OC64_KH7_SH2_PH3_n\"stem\"  \r\n",
     );
     let piped = Run::of(
         sandbox

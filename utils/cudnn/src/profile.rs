@@ -48,6 +48,13 @@ impl DeviceProfile {
             let value = fields.get(key).and_then(Value::as_i64).unwrap_or(0);
             require!((1..=limit).contains(&value), "the profile's {key} must be from 1 to {limit}");
         }
+        // cuDNN passes over a value that it cannot read, and then plans for another GPU.
+        for key in ["maxGridSize", "maxBlockSize"] {
+            let sizes = fields.get(key).and_then(Value::as_array);
+            let is_whole =
+                sizes.is_some_and(|sizes| sizes.len() == 3 && sizes.iter().all(Value::is_u64));
+            require!(is_whole, "the profile's {key} must be three whole numbers");
+        }
         for key in ADDED_LATER {
             fields.entry(key).or_insert(0.into());
         }

@@ -29,6 +29,7 @@ pub fn page(
     });
     let mut templates = minijinja::Environment::new();
     templates.add_filter("figure", |value: Option<f64>| common::output::figure(value));
+    templates.add_filter("times", |gain: f64| format!("{gain:.2}×"));
     templates.add_filter("error", |value: Option<f64>| common::output::error(value));
     templates
         .add_filter("bytes", |value: Option<u64>| value.map_or("-".into(), common::output::bytes));
@@ -97,6 +98,6 @@ mod tests {
                 .all(|(at, size)| (0.0..size).contains(&at.as_f64().unwrap()))
         );
         let page = page(&Environment::default(), &results, "passed").unwrap();
-        assert!(page.contains("<title>&lt;b&gt; fprop: 40.0 TFLOP") && page.contains("1.2×"));
+        assert!(page.contains("<title>&lt;b&gt; fprop: 40.0 TFLOP") && page.contains("1.20×"));
     }
 }

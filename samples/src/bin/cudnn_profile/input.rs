@@ -48,23 +48,25 @@ pub fn read(source: &str, bytes: impl Read, base: &Problem) -> Result<Input> {
         if length == 0 {
             break;
         }
-        let line = String::from_utf8_lossy(&line);
-        if !input.is_log && api_log::is_log_line(&line) {
-            // What came before was the logged program's own output.
-            input = Input { is_log: true, ..Input::default() };
-        }
-        let outcome = match input.is_log {
-            true => input.add_graph(&line, &mut positions),
-            false => benchdnn::parse(&line, base)
-                .map(|case| input.cases.extend(case))
-                .map_err(Into::into),
-        };
-        if let Err(cause) = outcome {
-            input.bad_lines += 1;
-            input.complaints.extend(
-                (input.bad_lines <= COMPLAINTS_SHOWN)
-                    .then(|| format!("{source}: line {number}: {cause:#}")),
-            );
+        // Some editors end a line with a lone carriage return.
+        for line in String::from_utf8_lossy(&line).split('\r') {
+            if !input.is_log && api_log::is_log_line(line) {
+                // What came before was the logged program's own output.
+                input = Input { is_log: true, ..Input::default() };
+            }
+            let outcome = match input.is_log {
+                true => input.add_graph(line, &mut positions),
+                false => benchdnn::parse(line, base)
+                    .map(|case| input.cases.extend(case))
+                    .map_err(Into::into),
+            };
+            if let Err(cause) = outcome {
+                input.bad_lines += 1;
+                input.complaints.extend(
+                    (input.bad_lines <= COMPLAINTS_SHOWN)
+                        .then(|| format!("{source}: line {number}: {cause:#}")),
+                );
+            }
         }
     }
     let unshown = input.bad_lines.saturating_sub(COMPLAINTS_SHOWN);
