@@ -37,6 +37,10 @@ leave_out() {
 if [[ $place == gpu ]]; then
     free=$(nvidia-smi --id=0 --query-gpu=memory.free --format=csv,noheader,nounits) || free=0
     ((free >= 22000)) || leave_out on_gpu_large "the GPU has too little memory free"
+    if [[ -z ${CUDNN_TEST_CAUSAL_LIB:-} ]] &&
+        cargo run --quiet --bin cudnn_doctor | grep -E 'feature_too_new|cuda_headers_missing' >/dev/null; then
+        leave_out on_gpu_direct "cuDNN's causal calls cannot run here (see cudnn_doctor)"
+    fi
 else
     leave_out on_gpu "there is no GPU"
 fi

@@ -254,8 +254,13 @@ fn on_gpu_300_random_cases_agree_with_f64() {
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_every_family_passes_on_even_and_odd_sizes() {
-    let sequences = [(DType::Bf16, 40, 2000), (DType::F16, 35, 1701), (DType::F32, 5, 1699)]
-        .map(|(dtype, dim, seq_len)| Sequence { batch: 2, dim, seq_len, dtype });
+    let sequences = [
+        (DType::Bf16, 40, 2000),
+        (DType::F16, 35, 1701),
+        (DType::F32, 5, 1699),
+        (DType::Bf16, 3, 3),
+    ]
+    .map(|(dtype, dim, seq_len)| Sequence { batch: 2, dim, seq_len, dtype });
     let problems = sequences.into_iter().flat_map(families).zip([true, false].into_iter().cycle());
     check_all(problems.map(|(problem, deterministic)| Case { deterministic, ..Case::of(problem) }));
 }

@@ -11,6 +11,8 @@ use super::problem::commas;
 use super::workload::Accuracy;
 
 pub const MISMATCHES_SHOWN: usize = 5;
+/// However long a sum is, a result that has lost more than this is of no use.
+const MOST_TRUNCATION: f64 = 1.0 / 64.0;
 
 /// The shortcuts that a computation is known to take. For a plan, its numerical notes say.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -82,7 +84,7 @@ impl Expectation {
         let mut noise = sum_roundoff * (8.0 + 2.0 * terms.sqrt());
         // Tensor cores truncate as they add, so their error grows in a straight line.
         if shortcuts.tensor_cores || operands.bytes() <= 2 {
-            noise += sum_roundoff * terms / 16.0;
+            noise += (sum_roundoff * terms / 16.0).min(MOST_TRUNCATION);
         }
         if operands == DType::F8 {
             noise += power_of_two(-13) * terms.sqrt();

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use causal_kernels::Kernels;
 use clap::Parser;
-use common::harness::causal::{CausalFlags, Passes, Provider, print_rows, while_compiling};
+use common::harness::causal::{CausalFlags, Passes, Provider, print_rows};
 use common::host::causal::Causal;
 use common::{Activation, Bench, Harness, Layout};
 use cudnn::Layout::{ChannelsFirst, ChannelsLast};
@@ -70,8 +70,8 @@ fn lesson(args: &Args, causal: &Causal, harness: &Harness) -> Result<()> {
 fn direct(calls: &Calls, causal: &Causal, gpu: &Bench) -> Result<()> {
     let (device, conv) = (gpu.device(), causal.conv1d());
     // The headers disagree on whether NWH weights are (K, D) or (D, K), so ask the library itself.
-    let order = || while_compiling("a probe", || calls.nwh_weight_order(device, &conv));
-    let is_taps_first = causal.layout == Layout::Nhwc && order()? == WeightOrder::TapsFirst;
+    let is_taps_first = causal.layout == Layout::Nhwc
+        && gpu.nwh_weight_order(calls, &conv)? == WeightOrder::TapsFirst;
     gpu.relayout(&["w", "dw"], if is_taps_first { Layout::Chwn } else { Layout::Nchw })?;
 
     let (inputs, [y, dy], to) = buffers(gpu)?;

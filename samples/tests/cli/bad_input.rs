@@ -30,6 +30,7 @@ fn bad_values_are_named() {
         ("run_from_heuristics --device h1000", "h100"),
         ("run_from_global_index --knob NO_SUCH=1", "NO_SUCH"),
         ("run_with_external_config --plan nonsense", "nonsense"),
+        ("cudnn_profile --csv /dev/null/plans.csv", "plans.csv: cannot write"),
         ("run_dp4a --alpha nan", "alpha"),
         ("run_imma --layout nhwc", "nchw32"),
         ("run_causal_conv1d --width 257", "width is 257"),

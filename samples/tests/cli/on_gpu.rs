@@ -69,6 +69,36 @@ fn on_gpu_graphs_and_our_kernels_pass_on_awkward_causal_shapes() {
     all_pass(["run_b2b_causal_conv1d --provider native --deterministic".into()]);
 }
 
+/// Every call in every type, and each width, activation and awkward size with both layouts.
+#[test]
+#[ignore = "needs a GPU, cuDNN 9.24 and a CUDA toolkit"]
+fn on_gpu_direct_causal_calls_pass_on_a_covering_set() {
+    let library = std::env::var("CUDNN_TEST_CAUSAL_LIB")
+        .map_or(String::new(), |file| format!("--causal-lib '{file}'"));
+    let cases = [
+        "--dtype f32 --width 2 --activation identity --dim 33 --seq-len 101",
+        "--dtype f16 --width 4 --activation silu",
+        "--dtype bf16 --width 7 --activation silu --dim 5 --seq-len 3",
+        "--dtype f16 --width 128 --activation identity --dim 16 --seq-len 100",
+    ];
+    let plain = iproduct!(["ncw", "nwh"], cases)
+        .map(|(layout, case)| format!("run_causal_conv1d --layout {layout} {case}"));
+    let blocks =
+        ["f32", "f16", "bf16"].map(|dtype| format!("run_b2b_causal_conv1d --dtype {dtype}"));
+    all_pass(plain.chain(blocks).map(|line| format!("{line} --provider cudnn {library}")));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_sweep_and_a_soak_check_many_results() {
+    let ran = run("cudnn_smoke --device 0 --level full --soak 2s --only sweep-wgrad-f16-nhwc,soak")
+        .is("passed");
+    assert!(
+        ran.column("results", "status") == ["passed"; 2]
+            && ran.json["checked_plans"].as_u64() > Some(10)
+    );
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_a_tuned_winner_is_cached_plotted_and_never_slower() {

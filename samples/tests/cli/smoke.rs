@@ -164,14 +164,22 @@ fn a_baseline_fails_new_skips_and_lists_slowdowns_and_changed_plans() {
     compare().is("passed").says("took 10.0 µs, and now takes 30.0").says("now runs ConvFwd_eng2");
     machine.child("run_numerics", "report skipped built null 77");
     compare().is("failed").says("was passed, and is now skipped");
+    machine
+        .smoke("--only run_imma --baseline before.json")
+        .is("passed")
+        .says("nothing was compared");
     machine.0.write("before.json", "{}");
     compare().is("invalid").because("before.json");
 }
 
 #[test]
 fn ctrl_c_leaves_no_child_behind() {
+    ["run_dp4a", "cudnn_doctor"].into_iter().for_each(interrupt_during);
+}
+
+fn interrupt_during(child: &str) {
     let machine = Machine::new(1);
-    machine.child("run_dp4a", "sleep 600 & echo $! > pid.new; mv pid.new pid; wait");
+    machine.child(child, "sleep 600 & echo $! > pid.new; mv pid.new pid; wait");
     let mut smoke = machine.0.command("cudnn_smoke --bin-dir bin --only run_dp4a --json");
     let running = smoke.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let comes_true = |condition: &dyn Fn() -> bool| {

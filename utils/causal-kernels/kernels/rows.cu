@@ -60,7 +60,7 @@ struct Stretch {
         part = i64(n) * per_row + stretch;
         remaining = min(len - t, i64((CHUNKS + 1) * CHUNK));
         exists = n < batch && remaining > 0;
-        mine = Place{row * len + t, u32(t), u32(len), row == batch * DIM - 1} + lane() * PIECE;
+        mine = Place{row * len + t, u32(t), u32(len), (batch * DIM - 1 - row) * len < PIECE} + lane() * PIECE;
     }
     DEVICE bool reaches(int chunk) const { return chunk * CHUNK < remaining; }
     DEVICE Place place(int chunk) const { return mine + chunk * CHUNK; }

@@ -128,7 +128,7 @@ struct Place {
     i64 index;     // in the tensor
     u32 position;  // in the line. One before the start wraps round, and so compares as past the end
     u32 length;
-    bool is_last;  // nothing follows the line in memory
+    bool is_last;  // less than a piece follows the line in memory
 
     DEVICE Place operator+(int step) const { return {index + step, position + step, length, is_last}; }
     DEVICE bool has(int i) const { return position + i < length; }

@@ -71,7 +71,7 @@ struct Stretch {
         u32 channel = (NWH ? block : block / per_row) % GROUPS_OF_CHANNELS * CHANNELS;
         u32 stretch = (NWH ? block / GROUPS_OF_CHANNELS : block) % per_row;
         i64 origin = n * len * DIM + channel * (NWH ? 1 : len);
-        rows = {channel, origin, u32(len), n == batch - 1 && channel == DIM - 1};
+        rows = {channel, origin, u32(len), batch * DIM * len - origin - len < PIECE};
         part = i64(n) * per_row + stretch;
         start = i64(stretch) * tiles * TILE - (ACCESS == SHIFTED ? u32(origin) % PIECE : 0);
         end = start + i64(min(tiles, u32(len - start + TILE - 1) / TILE)) * TILE;

@@ -1,5 +1,7 @@
 //! One compiled direction, and the fixed order of sums that makes a backward pass repeat.
 
+use std::sync::Mutex;
+
 use gpu::{Argument, Buffer, Gpu, Kernel, Launch, Module, Nvrtc, Result};
 
 use crate::schedule::{ALIGNMENT, Direction, Schedule};
@@ -13,6 +15,8 @@ pub struct Pass {
     kernel: Kernel,
     /// A slot for every part's share of the weight gradients, and the kernel that adds them.
     in_order: Option<(Buffer, Kernel)>,
+    /// Two threads must not interleave their uses of the slots.
+    turn: Mutex<()>,
 }
 
 impl Pass {
@@ -37,7 +41,7 @@ impl Pass {
             )),
             None => None,
         };
-        Ok(Pass { gpu: gpu.clone(), schedule, kernel, in_order })
+        Ok(Pass { gpu: gpu.clone(), schedule, kernel, in_order, turn: Mutex::default() })
     }
 
     /// Queues the kernel. `gradients` are (buffer, elements), and empty in the forward pass.
@@ -63,6 +67,7 @@ impl Pass {
             arguments.push(part_stride.into());
         }
 
+        let _turn = self.turn.lock();
         self.in_order.iter().try_for_each(|(all, _)| all.fill(0))?;
         // SAFETY: the caller vouches for the tensors, and there is a slot for each of the parts.
         unsafe { self.kernel.launch(self.schedule.launch, &arguments) }?;

@@ -38,19 +38,22 @@ pub struct Calls {
     version: Option<Version>,
 }
 
-/// The toolkit whose headers cuDNN would compile with, looking where it looks.
-pub fn cuda_headers() -> Option<PathBuf> {
-    let named = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"]
-        .into_iter()
-        .filter_map(std::env::var_os)
-        .map(PathBuf::from);
+/// The folders in which cuDNN looks for a CUDA toolkit.
+pub fn toolkits() -> impl Iterator<Item = PathBuf> {
+    let named = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"].into_iter().filter_map(std::env::var_os);
     let installed =
         ["/usr/local", "/opt"].into_iter().flat_map(std::fs::read_dir).flatten().flatten();
     let installed =
         installed.filter(|entry| entry.file_name().to_string_lossy().starts_with("cuda"));
     named
+        .filter(|root| !root.is_empty())
+        .map(PathBuf::from)
         .chain(installed.map(|entry| entry.path()))
-        .find(|root| root.join("include/cuda_fp16.h").exists())
+}
+
+/// The toolkit whose headers cuDNN would compile with.
+pub fn cuda_headers() -> Option<PathBuf> {
+    toolkits().find(|root| root.join("include/cuda_fp16.h").exists())
 }
 
 impl Calls {
@@ -251,12 +254,16 @@ impl Calls {
         check(status, "cudnnB2BCausalConv1dBackward")
     }
 
+    /// Whether [`Self::nwh_weight_order`] has to run a kernel, and so to compile one.
+    pub fn needs_probe(&self, conv: &Conv1d) -> bool {
+        conv.sizes.dim > 1 && self.version.is_none_or(|version| version < WEIGHT_ORDER_KNOWN)
+    }
+
     /// The order of NWH weights. Before 9.29, or for a lone library, this runs one small forward pass.
     ///
     /// The probe takes its type, width and channels from `conv`, so that they share a compilation.
     pub fn nwh_weight_order(&self, gpu: &Gpu, conv: &Conv1d) -> Result<WeightOrder> {
-        if conv.sizes.dim == 1 || self.version.is_some_and(|version| version >= WEIGHT_ORDER_KNOWN)
-        {
+        if !self.needs_probe(conv) {
             return Ok(WeightOrder::TapsFirst);
         }
         let probe = Conv1d {

@@ -134,6 +134,7 @@ impl VariantPack {
     /// It allocates nothing, and may be captured in a CUDA graph.
     pub fn execute(&self, handle: &Handle) -> Result<()> {
         self.workspace.require("this pack", handle.gpu(), 0, 1)?;
+        gpu::keep_for_recording(self);
         let (cudnn, plan) = (handle.cudnn(), &self.plan.0);
         let execute = function!(cudnn.api(), cudnnBackendExecute);
         let _turn = plan.turn.lock().unwrap_or_else(|poisoned| poisoned.into_inner());

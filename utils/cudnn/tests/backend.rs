@@ -86,6 +86,40 @@ fn filters_leave_out_what_they_name() {
     );
     assert!(no_tf32.iter().all(|plan| !plan.notes().has(NumericalNote::TENSOR_CORE)));
     assert!(no_workspace.iter().all(|plan| plan.workspace_bytes() == 0));
+    let precompiled = PlanFilter::new().without_behavior(BehaviorNote::RUNTIME_COMPILATION);
+    let engines = graph.engines().unwrap();
+    let compiled = engines.iter().find(|engine| engine.notes().compiles_at_run_time()).unwrap();
+    assert!(matches!(
+        precompiled.build(&compiled.config([]).unwrap()).plan,
+        Err(Rejection::Filtered(_))
+    ));
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn causal_calls_refuse_what_would_fault_or_overflow() {
+    use cudnn::causal::{Activation, B2b, Calls, Conv1d, Element, FIRST_VERSION, Layout, Sizes};
+    let cudnn = profile("GPU").cudnn();
+    let Ok(calls) = Calls::of(cudnn) else { return assert!(cudnn.version() < FIRST_VERSION) };
+    let sizes = Sizes { batch: 2, dim: 8, seq_len: 64, element: Element::F16 };
+    let huge = Sizes { dim: 1 << 15, seq_len: 1 << 15, ..sizes };
+    let conv = |sizes, width, layout| {
+        calls.supports(&Conv1d { sizes, width, layout, activation: Activation::Silu })
+    };
+    assert!(conv(sizes, 256, Layout::Ncw).is_ok());
+    let thrice = calls.supports_b2b(&B2b {
+        sizes: Sizes { batch: 1, ..huge },
+        proj_width: 3,
+        mixer_width: 7,
+    });
+    for refused in [
+        conv(sizes, 129, Layout::Nwh),
+        conv(sizes, 1, Layout::Ncw),
+        conv(huge, 4, Layout::Ncw),
+        thrice,
+    ] {
+        assert!(refused.unwrap_err().is_not_supported());
+    }
 }
 
 #[test]

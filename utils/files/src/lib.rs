@@ -71,18 +71,38 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), Error> {
             Ok(old) if old.permissions().readonly() => {
                 return Err(io::Error::other("the file is read-only"));
             }
-            Ok(old) => old.permissions(),
-            Err(_) => Permissions::from_mode(0o666),
+            Ok(old) => Some(old.permissions()),
+            Err(_) => None,
         };
         let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = target.parent().unwrap_or(&target);
         fs::create_dir_all(folder)?;
-        let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(folder)?;
+        // The umask is for new files alone.
+        permissions.map_or(Ok(()), |old| file.as_file().set_permissions(old))?;
         file.write_all(contents.as_ref())?;
         file.persist(&target)?;
         Ok(())
     };
     write().map_err(|cause| Error::new(path, format!("cannot write: {cause}")))
+}
+
+/// Says now whether a later [`write()`] would fail, and leaves an existing file as it is.
+pub fn require_writable(path: &Path) -> Result<(), Error> {
+    match fs::metadata(path) {
+        Ok(old) if old.is_dir() || old.permissions().readonly() => write(path, ""),
+        Ok(old) if !old.is_file() => Ok(()),
+        _ => {
+            let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+            let folder = std::path::absolute(real).map(|real| real.with_file_name(""));
+            let probe = folder.and_then(|folder| {
+                fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(folder))
+            });
+            probe.map(drop).map_err(|cause| Error::new(path, format!("cannot write: {cause}")))
+        }
+    }
 }
 
 /// A kind of JSON document. Each file states its `format` and `version`.
@@ -151,8 +171,11 @@ mod tests {
         let (real, link) = (folder.path().join("a/real"), folder.path().join("link"));
         write(&real, "one").unwrap();
         std::os::unix::fs::symlink(&real, &link).unwrap();
+        fs::set_permissions(&real, Permissions::from_mode(0o662)).unwrap();
         write(&link, "two").unwrap();
-        assert!(link.is_symlink());
+        assert!(
+            link.is_symlink() && real.metadata().unwrap().permissions().mode() & 0o777 == 0o662
+        );
 
         fs::set_permissions(&real, Permissions::from_mode(0o444)).unwrap();
         assert!(write(&link, "three").unwrap_err().cause.contains("read-only"));

@@ -30,6 +30,7 @@ impl<T: 'static> From<CudaSlice<T>> for Buffer {
 impl Buffer {
     /// The device address of the first byte.
     pub fn address(&self) -> u64 {
+        crate::keep_for_recording(self);
         self.range.start
     }
 

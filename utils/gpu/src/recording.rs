@@ -1,16 +1,19 @@
 use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use cudarc::driver::{CudaGraph, sys};
 
+use crate::keep_alive::{self, Kept};
 use crate::{Driver, Error, Gpu, Result};
 
 /// Work captured as a CUDA graph. One launch replays all of it, with no gaps between kernels.
 ///
-/// It borrows the closure that it captured, so the buffers that the closure uses stay alive.
+/// It borrows the closure that it captured, and holds the buffers and kernels that the closure used.
 pub struct Recording<'work> {
     graph: CudaGraph,
+    _used: Arc<Kept>,
     work: PhantomData<&'work ()>,
 }
 
@@ -24,13 +27,13 @@ impl<'work> Recording<'work> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         gpu.stream().begin_capture(mode).map_err(Error::from)?;
-        let queued = (0..repeats).try_for_each(|_| work());
+        let (queued, used) = keep_alive::collect(|| (0..repeats).try_for_each(|_| work()));
         // The capture must end even when the work failed, or the stream stays unusable.
         let graph = gpu.stream().end_capture(flags);
         queued?;
         let graph = graph.map_err(Error::from)?;
         let graph = graph.ok_or_else(|| Error::Invalid("nothing was captured".into()))?;
-        Ok(Recording { graph, work: PhantomData })
+        Ok(Recording { graph, _used: used, work: PhantomData })
     }
 
     /// Queues the captured work.

@@ -58,23 +58,33 @@ impl CausalFlags {
             layout: Layout::Nchw,
             activation: Activation::Swish,
         });
-        let Some((row, providers)) = self.my_row(harness, calls, &rows)? else { return Ok(()) };
-        let layouts = [row, Causal { layout: Layout::Nhwc, ..row }];
-        for (calls, causal) in
-            calls.iter().filter(|_| providers.contains(&Provider::Cudnn)).cartesian_product(layouts)
-        {
-            let small = Causal { sequence: miniature(causal.sequence), ..causal };
-            let (gpu, [x, w, b, dy, y, dx, dw, db]) = scratch_buffers(harness, &small)?;
-            let (conv, inputs, to) =
-                (small.conv1d(), Inputs { x, w, b }, InputGradients { dx, dw, db });
-            calls.forward(gpu, &conv, &inputs, &y)?;
-            calls.backward(gpu, &conv, &inputs, &dy, &to, Gradients::Overwrite)?;
-        }
-        self.in_turn(harness, row, |gpu| {
-            // The reference is the same in both layouts, and takes longer than all the rest.
-            layouts.iter().try_for_each(|causal| {
-                gpu.relayout(&["x", "dy", "y", "dx"], causal.layout)?;
-                providers.iter().try_for_each(|&provider| run(provider, causal, gpu))
+        self.for_my_rows(harness, calls, &rows, |row, providers| {
+            let layouts = [row, Causal { layout: Layout::Nhwc, ..row }];
+            // NWH came two versions after NCW.
+            let direct = |causal: &Causal| {
+                calls.as_ref().ok().filter(|calls| {
+                    providers.contains(&Provider::Cudnn) && calls.supports(&causal.conv1d()).is_ok()
+                })
+            };
+            for (calls, causal) in
+                layouts.iter().filter_map(|causal| Some((direct(causal)?, *causal)))
+            {
+                let small = Causal { sequence: miniature(causal.sequence), ..causal };
+                let (gpu, [x, w, b, dy, y, dx, dw, db]) = scratch_buffers(harness, &small)?;
+                let (conv, inputs, to) =
+                    (small.conv1d(), Inputs { x, w, b }, InputGradients { dx, dw, db });
+                calls.forward(gpu, &conv, &inputs, &y)?;
+                calls.backward(gpu, &conv, &inputs, &dy, &to, Gradients::Overwrite)?;
+            }
+            self.in_turn(harness, row, |gpu| {
+                // The reference is the same in both layouts, and takes longer than all the rest.
+                layouts.iter().try_for_each(|causal| {
+                    gpu.relayout(&["x", "dy", "y", "dx"], causal.layout)?;
+                    let mut able = providers.iter().filter(|&&provider| {
+                        provider != Provider::Cudnn || direct(causal).is_some()
+                    });
+                    able.try_for_each(|&provider| run(provider, causal, gpu))
+                })
             })
         })
     }
@@ -91,7 +101,7 @@ impl CausalFlags {
             proj_width: 3,
             mixer_width,
         });
-        let Some((row, providers)) = self.my_row(harness, calls, &rows)? else { return Ok(()) };
+        self.for_my_rows(harness, calls, &rows, |row, providers| {
         if let (Ok(calls), true) = (calls, providers.contains(&Provider::Cudnn)) {
             let small = BackToBack { sequence: miniature(row.sequence), ..row };
             let (gpu, [x, w_proj, w_mixer, skip, dy, y, y_gated, dx, dw_proj, dw_mixer, dskip]) =
@@ -103,16 +113,17 @@ impl CausalFlags {
         }
         self.in_turn(harness, row, |gpu| {
             providers.iter().try_for_each(|&provider| run(provider, &row, gpu))
-        })
+        })})
     }
 
-    /// In a row's process, that row and the providers. In the first process, starts the others.
-    fn my_row<W: Workload + Copy>(
+    /// In a row's process, measures that row. In the first process, starts the others.
+    fn for_my_rows<W: Workload + Copy>(
         &self,
         harness: &Harness,
         calls: &Result<Calls, String>,
         rows: &[W],
-    ) -> Result<Option<(W, Vec<Provider>)>> {
+        measure: impl Fn(W, &[Provider]) -> Result<()>,
+    ) -> Result<()> {
         anyhow::ensure!(
             harness.target().handle().is_some(),
             Stop::Skipped("--bench needs a GPU".into())
@@ -122,7 +133,10 @@ impl CausalFlags {
             let row = rows
                 .get(index)
                 .ok_or_else(|| Invalid(format!("the benchmark has no row {index}")))?;
-            return Ok(Some((*row, providers)));
+            return measure(*row, &providers);
+        }
+        if harness.target().handle().is_some_and(|handle| handle.gpu().info().exclusive) {
+            return rows.iter().try_for_each(|row| measure(*row, &providers));
         }
         rows.iter().try_for_each(|row| memory::require_on_host(row))?;
         let (lock, mut commands) = (tempfile::NamedTempFile::new()?, Vec::new());
@@ -161,7 +175,7 @@ impl CausalFlags {
                 harness.fail(format!("{error:#}"));
             }
         }
-        Ok(None)
+        Ok(())
     }
 
     fn in_turn(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use cudnn::VariantPack;
-use cudnn::causal::Gradients;
+use cudnn::causal::{Calls, Conv1d, Gradients, WeightOrder};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -91,6 +91,18 @@ pub struct Row {
 }
 
 impl Bench<'_> {
+    /// Asks the library for the order of NWH weights, and reports the wait if that compiles.
+    pub fn nwh_weight_order(&self, calls: &Calls, conv: &Conv1d) -> Result<WeightOrder> {
+        let ask = || calls.nwh_weight_order(self.device(), conv);
+        if !calls.needs_probe(conv) {
+            return Ok(ask()?);
+        }
+        let (order, wait) = timed(|| super::while_compiling("a probe", ask));
+        say!("cudnn    the probe for the order of the weights took {}", duration(wait));
+        self.harness.detail("probe_us", wait.as_secs_f64() * 1e6);
+        Ok(order?)
+    }
+
     /// Checks and times both directions. On the lesson's own problem, also shows causality and accumulation.
     pub fn exercise(&self, case: Case, passes: Passes) -> Result<()> {
         let Passes { provider, forward, backward, packs } = passes;

@@ -73,7 +73,7 @@ pub struct CausalFlags {
 
 /// A finding if cuDNN's direct calls could not compile here.
 pub fn missing_headers() -> Option<Finding> {
-    let message = "cuDNN's causal conv1d compiles with a CUDA toolkit's headers, and no include/cuda_fp16.h was found under CUDA_HOME, CUDA_PATH or /usr/local/cuda";
+    let message = "cuDNN's causal conv1d compiles with a CUDA toolkit's headers, and no include/cuda_fp16.h was found under CUDA_HOME, CUDA_PATH, CUDA_ROOT, /usr/local/cuda* or /opt/cuda*";
     let fix = "Install a CUDA toolkit of cuDNN's major version, and set CUDA_HOME to its root.";
     causal::cuda_headers().is_none().then(|| {
         Finding::error("cuda_headers_missing", message, fix).with_severity(Severity::Warning)
@@ -81,7 +81,7 @@ pub fn missing_headers() -> Option<Finding> {
 }
 
 /// Runs work in which cuDNN compiles for many seconds, saying so meanwhile.
-pub fn while_compiling<T>(what: &str, work: impl FnOnce() -> T) -> T {
+fn while_compiling<T>(what: &str, work: impl FnOnce() -> T) -> T {
     let message = format!("cuDNN is compiling {what}, which takes 6 to 42 s in each process");
     let spinner = ProgressBar::new_spinner().with_message(message.clone());
     if spinner.is_hidden() {

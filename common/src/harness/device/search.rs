@@ -73,14 +73,8 @@ pub fn companion_folders() -> Vec<PathBuf> {
     };
     folders()
         .flat_map(beside)
-        .chain(toolkits().iter().map(|toolkit| toolkit.join("lib64")))
+        .chain(cudnn::causal::toolkits().map(|toolkit| toolkit.join("lib64")))
         .collect()
-}
-
-/// Where cuDNN looks for a CUDA toolkit.
-pub fn toolkits() -> Vec<PathBuf> {
-    let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).map(PathBuf::from);
-    named.chain(["/usr/local/cuda".into()]).collect()
 }
 
 /// An empty variable counts as unset.

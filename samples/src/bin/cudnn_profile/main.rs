@@ -24,6 +24,7 @@ use common::{Invalid, Op, Problem, output, require, say};
 use cudnn::errata::{Errata, Rule, Subject};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::input::{Case, Input};
@@ -170,6 +171,12 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         cases.len()
     );
 
+    // A file that cannot be written is better refused now than after an hour's tuning.
+    [&args.csv, &args.html, &args.write_errata]
+        .into_iter()
+        .flatten()
+        .try_for_each(|file| files::require_writable(file))?;
+
     child::catch_interrupts()?;
     let progress = ProgressBar::new(cases.len() as u64).with_style(ProgressStyle::with_template(
         "{bar:30} {pos}/{len} {elapsed}, about {eta} left",
@@ -311,8 +318,14 @@ fn errata(outcome: &Outcome, cases: &[Case], known: &Errata) -> Errata {
     let (version, arch) =
         (outcome.environment.cudnn_version.unwrap_or(0), outcome.environment.arch.unwrap_or(0));
     let mut errata = known.clone();
-    for (result, Case { problem, .. }) in outcome.results.iter().zip(cases) {
-        for row in result.section.plans.iter().filter(|row| row.outcome.is_fault()) {
+    let sections = outcome.results.iter().zip(cases).flat_map(|(result, case)| {
+        let forms = result.comparisons.iter().filter_map(|form| {
+            Some((Problem::deserialize(&form.section.problem).ok()?, &form.section))
+        });
+        forms.chain([(case.problem.clone(), &result.section)])
+    });
+    for (problem, section) in sections {
+        for row in section.plans.iter().filter(|row| row.outcome.is_fault()) {
             let mut subject = Subject::new(row.tag.clone(), cudnn::Version(version), arch);
             (subject.input, subject.filter) =
                 (problem.x().dims().to_vec(), problem.w().dims().to_vec());

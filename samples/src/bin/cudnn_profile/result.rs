@@ -106,12 +106,20 @@ impl CaseResult {
     }
 }
 
+/// A plan of one graph. An equivalent form of the problem may have a plan with the same tag.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Suspect {
+    pub tag: PlanTag,
+    /// The graph's key.
+    pub graph: String,
+}
+
 /// What a worker tells its parent, one line each.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     Opened(Environment),
     /// If the worker dies or stalls now, this plan is to blame. `None` clears that.
-    Trying(Option<PlanTag>),
+    Trying(Option<Suspect>),
     Finished(Box<CaseResult>),
     /// The run cannot go on.
     Stopped(Status, String),

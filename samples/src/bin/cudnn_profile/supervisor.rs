@@ -6,12 +6,12 @@ use std::process::Command;
 
 use anyhow::Result;
 use common::harness::child::{self, Ending};
-use common::harness::report::{Environment, Status};
-use cudnn::PlanTag;
+use common::harness::report::{self, Environment, Status};
+use cudnn::{Candidate, Notes, Rejection};
 use serde::{Deserialize, Serialize};
 
 use crate::input::Case;
-use crate::result::{CaseResult, Event};
+use crate::result::{CaseResult, Event, Suspect};
 
 /// Names the folder that holds a worker's `assignment.json` and `events`.
 pub const WORKER: &str = "CUDNN_SAMPLES_PROFILE_WORKER";
@@ -23,7 +23,7 @@ const MAX_QUARANTINED: usize = 12;
 pub struct Assignment {
     pub cases: Vec<Case>,
     /// Plans of the first case that killed an earlier worker, and how.
-    pub quarantined: Vec<(PlanTag, String)>,
+    pub quarantined: Vec<(Suspect, String)>,
 }
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ pub fn supervise(
             while events.read_until(b'\n', &mut line).is_ok() && line.ends_with(b"\n") {
                 match serde_json::from_slice(&std::mem::take(&mut line)) {
                     Ok(Event::Opened(environment)) => outcome.environment = environment,
-                    Ok(Event::Trying(tag)) => suspect = tag,
+                    Ok(Event::Trying(plan)) => suspect = plan,
                     Ok(Event::Stopped(status, reason)) => outcome.stopped = Some((status, reason)),
                     Ok(Event::Finished(result)) => {
                         outcome.results.push(*result);
@@ -89,15 +89,10 @@ pub fn supervise(
             _ if ended.ending == Ending::Interrupted => {
                 outcome.stopped = Some((Status::Failed, "interrupted".into()))
             }
-            (_, Some(tag)) if quarantined.len() < MAX_QUARANTINED => quarantined.push((tag, how)),
-            (Some(case), _) => {
-                let before = quarantined
-                    .drain(..)
-                    .map(|(tag, how)| format!("{tag}: {how}\n"))
-                    .collect::<String>();
-                outcome
-                    .results
-                    .push(CaseResult { reason: Some(before + &how), ..CaseResult::new(case) });
+            (_, Some(plan)) if quarantined.len() < MAX_QUARANTINED => quarantined.push((plan, how)),
+            (Some(case), last) => {
+                quarantined.extend(last.map(|plan| (plan, how.clone())));
+                outcome.results.push(given_up(case, &std::mem::take(&mut quarantined), &how));
                 finished(&outcome);
             }
         }
@@ -105,11 +100,46 @@ pub fn supervise(
     Ok(outcome)
 }
 
+/// The result for a problem that no worker survived. Its crashed plans can still be blocked.
+fn given_up(case: &Case, quarantined: &[(Suspect, String)], how: &str) -> CaseResult {
+    let lines = quarantined.iter().map(|(plan, how)| format!("{}: {how}\n", plan.tag));
+    let mut result =
+        CaseResult { reason: Some(lines.collect::<String>() + how), ..CaseResult::new(case) };
+    let key = case.problem.graph().key();
+    for (Suspect { tag, .. }, how) in quarantined.iter().filter(|(plan, _)| plan.graph == key) {
+        let unbuilt = Candidate {
+            tag: tag.clone(),
+            notes: Notes::default(),
+            plan: Err(Rejection::Filtered(how.clone())),
+        };
+        result.section.row(&unbuilt).outcome = report::Outcome::Failed;
+    }
+    result
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
     use super::*;
+
+    #[test]
+    fn a_problem_that_is_given_up_lists_only_its_own_crashed_plans() {
+        let case = Case {
+            problem: "--input 1,1,1 --filter 1,1,1".parse().unwrap(),
+            name: "a".into(),
+            count: 1,
+        };
+        let crashed = [
+            ("ConvFwd_eng1", case.problem.graph().key()),
+            ("ConvFwd_eng2", "a padded form".into()),
+        ]
+        .map(|(tag, graph)| {
+            (Suspect { tag: tag.parse().unwrap(), graph }, "it crashed".to_owned())
+        });
+        let plans = given_up(&case, &crashed, "so did this").section.plans;
+        assert!(matches!(&plans[..], [row] if row.engine == 1 && row.outcome.is_fault()));
+    }
 
     /// A worker that is killed by plan 1, hangs on plan 2, and finishes once both are quarantined.
     #[test]
@@ -123,9 +153,10 @@ mod tests {
             status: Status::Passed,
             ..CaseResult::new(&case)
         })));
+        let key = case.problem.graph().key();
         let script = format!(
             r#"cd "${WORKER}"
-            try() {{ grep -q "$1.*$2" assignment.json || {{ echo "{{\"Trying\":\"ConvFwd_$1\"}}" >> events; $3; }}; }}
+            try() {{ grep -q "$1.*$2" assignment.json || {{ echo "{{\"Trying\":{{\"tag\":\"ConvFwd_$1\",\"graph\":\"{key}\"}}}}" >> events; $3; }}; }}
             try eng1 SIGSEGV "kill -SEGV $$"
             try eng2 hung "sleep 600"
             echo '{done}' >> events

@@ -72,7 +72,13 @@ pub fn search(
             });
         }
 
+        let mut last_seen = Instant::now();
         while started.elapsed() < budget && !worker.is_crashing() {
+            // Once every proposal has been tried, nothing else would tell the parent so.
+            if last_seen.elapsed() > Duration::from_millis(250) {
+                worker.show_life()?;
+                last_seen = Instant::now();
+            }
             let mut propose = || {
                 let config = propose(&precompiled, &timed, &mut random)?;
                 let is_new = !seen.contains(config.tag());

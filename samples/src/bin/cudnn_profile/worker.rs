@@ -15,11 +15,11 @@ use common::harness::timing::{self, Timing};
 use common::harness::{device, kernel_names, memory, plan_table};
 use common::host::workload::Workload;
 use common::{Bench, DType, Harness, Problem, output};
-use cudnn::{Candidate, EngineConfig, Heuristic, PlanCache, PlanTag, Search, Target, VariantPack};
+use cudnn::{Candidate, EngineConfig, Heuristic, PlanCache, Search, Target, VariantPack};
 use itertools::Itertools;
 
 use crate::input::Case;
-use crate::result::{CaseResult, Event, Roofline};
+use crate::result::{CaseResult, Event, Roofline, Suspect};
 use crate::supervisor::Assignment;
 use crate::{Args, ReferenceOn, advise, tune};
 
@@ -30,7 +30,7 @@ pub struct Worker<'a> {
     pub args: &'a Args,
     target: Target,
     events: File,
-    quarantined: RefCell<Vec<(PlanTag, String)>>,
+    quarantined: RefCell<Vec<(Suspect, String)>>,
     rooflines: RefCell<HashMap<DType, Option<Roofline>>>,
 }
 
@@ -192,15 +192,22 @@ impl Worker<'_> {
         harness: &Harness,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<Option<T>> {
-        if let Some((_, how)) = self.quarantined.borrow().iter().find(|(tag, _)| tag == plan.tag())
+        let suspect = Suspect { tag: plan.tag().clone(), graph: plan.graph().key().to_owned() };
+        if let Some((_, how)) =
+            self.quarantined.borrow().iter().find(|(known, _)| *known == suspect)
         {
             harness.update_row(plan, |row| row.conclude(Outcome::Failed, Some(how.clone())));
             return Ok(None);
         }
-        tell(&self.events, &Event::Trying(Some(plan.tag().clone())))?;
+        tell(&self.events, &Event::Trying(Some(suspect)))?;
         let value = work()?;
-        tell(&self.events, &Event::Trying(None))?;
+        self.show_life()?;
         Ok(Some(value))
+    }
+
+    /// Tells the parent that no plan is running, and that the worker does not hang.
+    pub fn show_life(&self) -> Result<()> {
+        tell(&self.events, &Event::Trying(None))
     }
 
     /// Whether so many tuned plans have crashed that the tuner should stop.

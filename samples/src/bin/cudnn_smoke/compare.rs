@@ -44,9 +44,11 @@ pub struct Baseline {
     results: Vec<TaskResult>,
 }
 
-/// How a run differs from its baseline. The first list fails the run.
+/// How a run differs from its baseline. A regression fails the run.
 #[derive(Debug, Default, Serialize)]
 pub struct Changes {
+    /// How many of this run's results the baseline has too.
+    pub compared: usize,
     pub regressions: Vec<String>,
     pub slowdowns: Vec<String>,
     pub changed_plans: Vec<String>,
@@ -78,6 +80,7 @@ impl Baseline {
             else {
                 continue;
             };
+            changes.compared += 1;
             let what = format!("{} on {}", now.sample, now.place());
             if old.status.code() == 0 && matches!(now.status, Status::Failed | Status::Skipped) {
                 changes

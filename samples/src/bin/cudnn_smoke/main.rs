@@ -15,6 +15,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser};
 use common::harness::checkup::Checkup;
 use common::harness::device::Device;
+use common::harness::device::finding::{Finding, Severity};
 use common::harness::report::Status;
 use common::harness::{child, entry, stop};
 use common::{Invalid, output, require, say};
@@ -189,12 +190,14 @@ fn call_doctor(bin_dir: &Path, args: &Args, asked: &[Device], on_gpus: bool) -> 
         doctor.arg("--no-gpu");
     }
     let finished = child::run(&mut doctor, Duration::from_secs(600))?;
+    if child::interrupted() {
+        let finding = Finding::error("interrupted", "the run was interrupted", "Start it again.");
+        return Ok(Checkup { findings: vec![finding], ..Checkup::default() });
+    }
     let mut checkup: Checkup = serde_json::from_str(&finished.stdout)
         .with_context(|| format!("the doctor {}: {}", finished.ending, finished.stderr))?;
     if asked == [Device::Host] {
-        checkup.findings.iter_mut().for_each(|finding| {
-            finding.severity = common::harness::device::finding::Severity::Note
-        });
+        checkup.findings.iter_mut().for_each(|finding| finding.severity = Severity::Note);
     }
     Ok(checkup)
 }

@@ -153,6 +153,10 @@ impl Report {
                 if found == 1 { "" } else { "s" }
             ),
         );
+        if self.baseline.as_ref().is_some_and(|changes| changes.compared == 0) {
+            self.warnings
+                .push("the baseline has none of these results, so nothing was compared".into());
+        }
         if on_gpus && self.checkup.pci_cards > found {
             self.warnings.push(format!(
                 "the PCI bus has {} NVIDIA GPUs, and CUDA sees {found}",
@@ -223,9 +227,9 @@ impl Report {
         {
             say!("{}: {finding}", finding.severity);
         }
-        if let Some(Changes { regressions, slowdowns, changed_plans }) = &self.baseline {
+        if let Some(Changes { compared, regressions, slowdowns, changed_plans }) = &self.baseline {
             say!(
-                "baseline: {} new failures or skips, {} slowdowns, {} changed plans",
+                "baseline: of {compared} results compared, {} new failures or skips, {} slowdowns, {} changed plans",
                 regressions.len(),
                 slowdowns.len(),
                 changed_plans.len()

@@ -49,7 +49,7 @@ pub enum Sharing {
     /// It may wait for cuDNN's compiler for half a minute, so it runs beside the others.
     Beside,
     Shared,
-    /// It is timed, or starts a second process, so nothing else runs meanwhile.
+    /// It is timed, so nothing else runs meanwhile.
     Alone,
 }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::Parser;
 use common::harness::report::Outcome;
 use common::harness::timing::{self, Timing};
+use common::host::data::{self, Fill};
 use common::{Bench, ConvLesson, Harness, Problem, say};
 use cudnn::{Heuristic, NumericalNote, VariantPack};
 
@@ -52,6 +53,10 @@ fn stress(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
         harness.record(&graph, harness.build_in_parallel(&graph.heuristics(&Heuristic::ALL)?))?;
     harness.on_gpu(|gpu| {
         let (result, packs) = (problem.op.tensors()[2], gpu.check_all(gpu.bind_all(&plans)?)?);
+        // Integers sum exactly in any order, so they would hide an order that varies.
+        let rounding =
+            data::generate(gpu.reference().tensors(), harness.flags().seed, Fill::Normal);
+        rounding.iter().try_for_each(|(name, values)| gpu.write(name, values))?;
         for pack in
             packs.iter().filter(|pack| !pack.plan().notes().has(NumericalNote::NONDETERMINISTIC))
         {
@@ -62,6 +67,7 @@ fn stress(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
                 });
             }
         }
+        gpu.reference().inputs().iter().try_for_each(|(name, values)| gpu.write(name, values))?;
         gpu.verify(&packs[0], || packs[0].execute(gpu.handle()))
     })?;
     Ok(())
