@@ -14,7 +14,7 @@ const fn optional(name: &'static str) -> Lesson {
     Lesson { name, is_required: false }
 }
 
-pub const LESSONS: [Lesson; 17] = [
+pub const LESSONS: &[Lesson] = &[
     required("run_from_heuristics"),
     required("run_from_cudnn_get"),
     required("run_from_cudnn_find"),

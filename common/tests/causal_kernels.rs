@@ -245,6 +245,26 @@ fn every_family_compiles_for_every_generation() {
 }
 
 #[test]
+#[ignore = "needs cuDNN"]
+fn a_cubin_is_cached_by_options_and_architecture_and_a_cut_one_is_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let nvrtc = nvrtc().with_cache(folder.path());
+    let compile = |value: u32, arch| {
+        let text = "extern \"C\" __global__ void set(int* to) { *to = VALUE; }".to_owned();
+        nvrtc
+            .compile(&gpu::Source { text, options: vec![format!("-DVALUE={value}")] }, arch)
+            .unwrap()
+    };
+    let entries = || std::fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());
+    let first = compile(1, 90);
+    assert!(compile(2, 90) != first && compile(1, 80) != first && compile(1, 90) == first);
+    assert_eq!(entries().count(), 3);
+    entries()
+        .for_each(|entry| std::fs::write(&entry, &std::fs::read(&entry).unwrap()[..100]).unwrap());
+    assert_eq!(compile(1, 90), first);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_300_random_cases_agree_with_f64() {
     check_all((0..300).map(Case::random));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use check_kernels::Kernels;
+use check_kernels::{Element, Folding, Kernels};
 use clap::{Args, Command, FromArgMatches};
 use common::harness::bench::Job;
 use common::harness::device::{self, Device};
@@ -40,6 +40,25 @@ fn with_pack(
 
 fn fault(gpu: &Bench, pack: &VariantPack, run: &dyn Fn() -> cudnn::Result<()>) -> String {
     gpu.check(&gpu.job(std::slice::from_ref(pack), run).unwrap()).unwrap().fault.unwrap_or_default()
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn the_checking_kernels_compile_for_the_oldest_gpu() {
+    let target = device::open(&Device::Profile(0), None).unwrap().target.unwrap();
+    let nvrtc = gpu::Nvrtc::open(target.cudnn().nvrtc().unwrap()).unwrap();
+    let (original, folded) = ([1, 3, 8, 8], [1, 16, 4, 4]);
+    let fold = Folding {
+        element: Element::F16,
+        original,
+        channels_last: true,
+        folded,
+        fold: [2, 2],
+        shift: [0, 0],
+    };
+    for source in [Kernels::source(), fold.source().unwrap()] {
+        assert!(nvrtc.compile(&source, 75).unwrap().starts_with(b"\x7fELF"));
+    }
 }
 
 #[test]

@@ -71,13 +71,19 @@ impl ConvLesson {
     }
 }
 
-/// Runs a lesson that describes its workload with flags of its own.
+/// Runs a lesson that describes its workload with flags of its own. `neighbours` are suggested
+/// if it has no plan.
 pub fn run<A: Parser, W: Workload + 'static>(
     name: &str,
     workload: fn(&A) -> Result<W>,
+    neighbours: fn(&W) -> Vec<W>,
     body: Body<A, W>,
 ) -> ExitCode {
-    run_command(name, A::command(), body, |args, _| Ok((workload(args)?, Vec::new())))
+    run_command(name, A::command(), body, |args, _| {
+        let workload = workload(args)?;
+        let neighbours = neighbours(&workload);
+        Ok((workload, neighbours))
+    })
 }
 
 /// What every binary does first. Gives its arguments, or why they are refused.
@@ -141,7 +147,7 @@ fn prepare(name: &str, flags: Flags, workload: Arc<dyn Workload>) -> Result<(Har
         let trace = tracing_subscriber::fmt()
             .with_max_level(tracing::Level::TRACE)
             .with_writer(std::io::stderr);
-        trace.without_time().with_level(false).with_target(false).init();
+        trace.log_internal_errors(false).without_time().with_level(false).with_target(false).init();
     }
     let on_host = Harness::new(name, flags.clone(), None, workload.clone())?;
     let only_plans = matches!(flags.device, Device::Profile(_) | Device::ProfileFile(_))
@@ -236,7 +242,8 @@ pub fn on_host(harness: &Harness) -> Result<()> {
     ensure!(verdict.passed(), "{verdict}");
     say!("The CPU's result agrees with f64.");
     if harness.shared.target.is_none() {
-        say!("cuDNN can plan without a GPU. To fetch it, run scripts/fetch_cudnn.sh.");
+        say!("cuDNN was not called, so nothing was planned, timed, cached or saved.");
+        say!("With --device h100 it plans without a GPU. scripts/fetch_cudnn.sh fetches cuDNN.");
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The flags that lessons and tools share.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -66,6 +67,20 @@ fn size(text: &str) -> Result<u64, &'static str> {
         .parse()
         .map(|ByteSize(bytes)| bytes)
         .map_err(|_| "expected a size such as 0, 4096, 256MiB or 1GB")
+}
+
+/// A length of time: seconds, or a number with units.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
+    time.filter(|time| time.as_secs() <= 30 * 86_400)
+        .ok_or("expected a time of up to 30 days, such as 3, 90s or 10m")
+}
+
+/// Like [`duration`], and not zero.
+pub fn time_limit(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?).filter(|time| !time.is_zero()).ok_or("nothing can run in no time")
 }
 
 impl Flags {

@@ -48,6 +48,18 @@ pub fn cache_folder() -> Option<PathBuf> {
     Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("cudnn-samples"))
 }
 
+/// A folder that is removed when it is dropped.
+pub fn scratch_folder() -> Result<tempfile::TempDir, device::finding::Finding> {
+    tempfile::tempdir().map_err(|error| {
+        let message = format!("no temporary folder can be made: {error}");
+        device::finding::Finding::error(
+            "no_tmpdir",
+            message,
+            "Set TMPDIR to a folder that this user may write.",
+        )
+    })
+}
+
 /// The default plan cache.
 pub fn plan_cache_file() -> Option<PathBuf> {
     Some(cache_folder()?.join("plans.json"))

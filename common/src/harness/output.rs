@@ -41,7 +41,13 @@ pub fn keep_stdout_for_json() {
 /// Prints the run's one JSON object, if `--json` was given.
 pub fn json(report: &impl serde::Serialize) {
     if STDOUT_IS_JSON.load(Ordering::Relaxed) {
-        writeln!(io::stdout(), "{}", serde_json::json!(report)).ok();
+        let written = writeln!(io::stdout(), "{}", serde_json::json!(report));
+        // A reader may stop reading, but a report lost to a full disk must not end well.
+        if let Some(error) = written.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
+        {
+            aside(format_args!("invalid: the report cannot be written to stdout: {error}"));
+            std::process::exit(super::report::Status::Invalid.code().into());
+        }
     }
 }
 

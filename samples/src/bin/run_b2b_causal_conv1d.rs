@@ -39,7 +39,7 @@ fn main() -> ExitCode {
         );
         Ok(BackToBack { sequence: flags.sequence()?, proj_width, mixer_width }.checked()?)
     };
-    entry::run(env!("CARGO_BIN_NAME"), workload, lesson)
+    entry::run(env!("CARGO_BIN_NAME"), workload, |_| Vec::new(), lesson)
 }
 
 fn lesson(args: &Args, block: &BackToBack, harness: &Harness) -> Result<()> {

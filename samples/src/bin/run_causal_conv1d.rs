@@ -39,7 +39,7 @@ fn main() -> ExitCode {
     let workload = |&Args { ref flags, width, layout, activation }: &Args| {
         Ok(Causal { sequence: flags.sequence()?, width, layout, activation }.checked()?)
     };
-    common::harness::entry::run(env!("CARGO_BIN_NAME"), workload, lesson)
+    common::harness::entry::run(env!("CARGO_BIN_NAME"), workload, Causal::neighbours, lesson)
 }
 
 fn lesson(args: &Args, causal: &Causal, harness: &Harness) -> Result<()> {

@@ -62,7 +62,7 @@ fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
     })?;
 
     if args.load_plan.is_none() {
-        let scratch = tempfile::tempdir()?;
+        let scratch = common::harness::scratch_folder()?;
         let file = args.save_plan.clone().unwrap_or_else(|| scratch.path().join("plan.json"));
         SavedPlan::of(&plan)?.write(&file)?;
         say!("saved    {}", common::output::bytes(file.metadata()?.len()));

@@ -2,7 +2,7 @@
 
 use common::catalogue::{LESSONS, TOOLS};
 
-use crate::support::{Sandbox, run};
+use crate::support::{Run, Sandbox, run};
 
 #[test]
 fn every_binary_reports_an_unknown_flag_as_json() {
@@ -30,7 +30,10 @@ fn bad_values_are_named() {
         ("run_from_heuristics --device h1000", "h100"),
         ("run_from_global_index --knob NO_SUCH=1", "NO_SUCH"),
         ("run_with_external_config --plan nonsense", "nonsense"),
-        ("cudnn_profile --csv /dev/null/plans.csv", "plans.csv: cannot write"),
+        ("cudnn_profile --device h100 --csv same --html same", "named for two things"),
+        ("cudnn_profile --time-limit 0", "no time"),
+        ("cudnn_profile --tune 1", "--device host"),
+        ("cudnn_profile --device h100 --csv /dev/null/plans.csv", "plans.csv: cannot write"),
         ("run_dp4a --alpha nan", "alpha"),
         ("run_imma --layout nhwc", "nchw32"),
         ("run_causal_conv1d --width 257", "width is 257"),
@@ -42,6 +45,19 @@ fn bad_values_are_named() {
     ] {
         let (name, flags) = line.split_once(' ').unwrap();
         run(&format!("{name} --device host {flags}")).is("invalid").because(words);
+    }
+}
+
+#[test]
+fn a_full_disk_or_a_missing_tmpdir_is_no_pass_and_no_wrong_result() {
+    let sandbox = Sandbox::new();
+    let mut list = sandbox.command("cudnn_profile --list --json");
+    assert_eq!(
+        list.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap().status.code(),
+        Some(2)
+    );
+    for line in ["cudnn_profile --device h100", "cudnn_smoke --device host"] {
+        Run::of(sandbox.command(line).env("TMPDIR", "missing")).is("unavailable").because("TMPDIR");
     }
 }
 

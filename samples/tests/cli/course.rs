@@ -46,7 +46,7 @@ fn every_binary_is_in_the_catalogue_and_has_examples_in_its_help() {
 
 #[test]
 fn the_course_and_the_smoke_test_have_every_lesson_in_order() {
-    let names = LESSONS.map(|lesson| lesson.name);
+    let names = LESSONS.iter().map(|lesson| lesson.name).collect_vec();
     assert_eq!(run("cudnn_smoke --list").list("samples")[..names.len()], names);
     let index = fs::read_to_string(root().join("docs/course/README.md")).unwrap();
     assert_eq!(

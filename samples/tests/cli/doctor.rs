@@ -136,6 +136,8 @@ fn a_named_folder_is_final_even_if_empty_or_of_cudnn_8() {
     let sandbox = Sandbox::new();
     sandbox.write("lib/readme", "");
     assert_broken(&sandbox, "cudnn_missing", "lib");
+    Run::of(sandbox.command("run_dp4a --device h100").env("CUDNN_PATH", "lib"))
+        .because("Make CUDNN_PATH the folder");
     sandbox.write("lib/libcudnn.so.8", "");
     assert_broken(&sandbox, "cudnn_wrong_major", "libcudnn.so.8");
 }

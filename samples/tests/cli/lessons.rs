@@ -1,5 +1,8 @@
 //! What each lesson does on the host and on device profiles.
 
+use std::fs::File;
+use std::process::Stdio;
+
 use common::catalogue::LESSONS;
 use common::harness::device::PROFILES;
 use itertools::{Itertools, iproduct};
@@ -66,7 +69,7 @@ fn a_dump_is_the_same_in_every_layout_and_loads_again() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn every_lesson_plans_on_every_profile_and_times_nothing() {
-    iproduct!(&LESSONS, PROFILES).collect_vec().par_iter().for_each(|(lesson, (profile, _))| {
+    iproduct!(LESSONS, PROFILES).collect_vec().par_iter().for_each(|(lesson, (profile, _))| {
         let ran = run(&format!("{} --device {profile}", lesson.name)).says("No GPU was tested.");
         let ran = match (lesson.name, ran.json["status"].as_str()) {
             ("run_b2b_causal_conv1d", _) => return drop(ran.is("host_only")),
@@ -98,10 +101,12 @@ fn nvidias_problems_plan_with_a_flipped_filter() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn a_graph_with_no_plan_names_the_nearest_that_has_one() {
-    let skipped = run("run_from_heuristics --device t4 --dtype bf16").is("skipped");
-    let nearest =
-        skipped.json["reason"].as_str().unwrap().split_once("with a plan is: ").unwrap().1;
-    run(&format!("run_from_heuristics --device t4 {nearest}")).is("planned");
+    for name in ["run_from_heuristics", "run_causal_conv1d", "cudnn_profile"] {
+        let skipped = run(&format!("{name} --device t4 --dtype bf16")).is("skipped");
+        let (_, nearest) =
+            skipped.json["reason"].as_str().unwrap().split_once("with a plan is: ").unwrap();
+        run(&format!("{name} --device t4 {}", nearest.lines().next().unwrap())).is("planned");
+    }
 }
 
 #[test]
@@ -195,7 +200,17 @@ fn a_trace_names_calls_attributes_and_tensors() {
         .is("planned")
         .says("cudnnBackendFinalize")
         .says("TENSOR_STRIDES")
-        .says("x");
+        .says("TENSOR x");
+    let mut unheard = Sandbox::new().command("run_dp4a --device h100 --trace");
+    assert!(
+        unheard
+            .current_dir("/")
+            .stdout(Stdio::null())
+            .stderr(File::create("/dev/full").unwrap())
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 #[test]

@@ -59,7 +59,10 @@ fn a_good_machine_passes_with_its_identity_in_both_reports() {
         "{xml}"
     );
     assert_eq!(machine.smoke("--device 1 --only run_dp4a").column("results", "device"), [1]);
-    machine.smoke("--expect-gpus 8 --only run_dp4a").is("failed").because("CUDA sees 2");
+    machine
+        .smoke("--expect-gpus 8 --only run_dp4a")
+        .is("failed")
+        .because("--expect-gpus is 8. CUDA sees 2");
 }
 
 #[test]

@@ -88,11 +88,11 @@ fn filters_leave_out_what_they_name() {
     assert!(no_workspace.iter().all(|plan| plan.workspace_bytes() == 0));
     let precompiled = PlanFilter::new().without_behavior(BehaviorNote::RUNTIME_COMPILATION);
     let engines = graph.engines().unwrap();
-    let compiled = engines.iter().find(|engine| engine.notes().compiles_at_run_time()).unwrap();
-    assert!(matches!(
-        precompiled.build(&compiled.config([]).unwrap()).plan,
-        Err(Rejection::Filtered(_))
-    ));
+    let compiled = engines.iter().filter(|engine| engine.notes().compiles_at_run_time());
+    let config = compiled
+        .flat_map(|engine| engine.config(engine.knobs().iter().map(|knob| (knob.kind, knob.min))))
+        .next();
+    assert!(matches!(precompiled.build(&config.unwrap()).plan, Err(Rejection::Filtered(_))));
 }
 
 #[test]

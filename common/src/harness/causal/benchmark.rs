@@ -13,7 +13,7 @@ use itertools::Itertools;
 use super::{CausalFlags, Provider};
 use crate::harness::report::Status;
 use crate::harness::stop::{self, Stop};
-use crate::harness::{Harness, memory, new_process, output};
+use crate::harness::{Harness, memory, new_process, output, scratch_folder};
 use crate::host::causal::{BackToBack, Causal, Sequence};
 use crate::host::workload::Workload;
 use crate::{Activation, Bench, DType, Invalid, Layout};
@@ -139,14 +139,13 @@ impl CausalFlags {
             return rows.iter().try_for_each(|row| measure(*row, &providers));
         }
         rows.iter().try_for_each(|row| memory::require_on_host(row))?;
-        let (lock, mut commands) = (tempfile::NamedTempFile::new()?, Vec::new());
+        let (folder, mut commands) = (scratch_folder()?, Vec::new());
+        let lock = folder.path().join("lock");
+        File::create(&lock)?;
         for (index, row) in rows.iter().enumerate() {
             let index = format!("--bench-row={index}");
-            let command = harness.same_command(&[
-                index.as_ref(),
-                "--bench-lock".as_ref(),
-                lock.path().as_ref(),
-            ])?;
+            let command =
+                harness.same_command(&[index.as_ref(), "--bench-lock".as_ref(), lock.as_ref()])?;
             commands.push((row.flags(), command));
         }
         let compiling = if providers.contains(&Provider::Cudnn) {

@@ -233,7 +233,13 @@ impl Finding {
             .iter()
             .map(|place| format!("\n  {} ({})", place.folder.display(), place.source))
             .join("");
-        let fix = "Run scripts/fetch_cudnn.sh, or name cuDNN's folder with --cudnn or CUDNN_PATH.";
+        let fix = match searched {
+            [named] if ["--cudnn", "CUDNN_PATH"].contains(&named.source) => &format!(
+                "Make {} the folder that holds libcudnn.so.9, or leave it out to search. scripts/fetch_cudnn.sh fetches cuDNN.",
+                named.source
+            ),
+            _ => "Run scripts/fetch_cudnn.sh, or name cuDNN's folder with --cudnn or CUDNN_PATH.",
+        };
         Finding::error("cudnn_missing", format!("there is no cuDNN in:{places}"), fix)
     }
 

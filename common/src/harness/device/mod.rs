@@ -86,7 +86,9 @@ pub fn open(device: &Device, cudnn: Option<&Path>) -> Result<Place> {
         Device::Auto if has_gpu_or_driver() => open(&Device::Gpu(0), cudnn),
         Device::Auto => match install::choose(cudnn, None).location {
             Ok(location) => {
-                let place = open(&Device::Profile(0), Some(&location.folder))?;
+                // A folder that the search found need not be searched for again.
+                let found = search::named(cudnn).map_or(Some(&*location.folder), |_| cudnn);
+                let place = open(&Device::Profile(0), found)?;
                 Ok(Place { why: Some("there is no NVIDIA driver"), ..place })
             }
             Err(finding) => {

@@ -77,6 +77,20 @@ impl Causal {
         if self.layout == Layout::Nhwc { Layout::Chwn } else { Layout::Nchw }
     }
 
+    /// The same convolution in the other layout, and in the types that every GPU has.
+    pub fn neighbours(&self) -> Vec<Causal> {
+        let formats = itertools::iproduct!(
+            [self.sequence.dtype, DType::F16, DType::F32],
+            [self.layout, Layout::Nchw, Layout::Nhwc]
+        );
+        let all = formats.map(|(dtype, layout)| Causal {
+            sequence: Sequence { dtype, ..self.sequence },
+            layout,
+            ..*self
+        });
+        all.filter(|other| other != self).collect()
+    }
+
     fn activation_name(&self) -> &'static str {
         if self.activation == Activation::Swish { "silu" } else { "identity" }
     }

@@ -17,7 +17,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
-use common::harness::flags::{Flags, ShapeFlags};
+use common::harness::device::Device;
+use common::harness::flags::{self, Flags, ShapeFlags};
 use common::harness::report::{SCHEMA, Status};
 use common::harness::{child, entry, stop};
 use common::{Invalid, Op, Problem, output, require, say};
@@ -59,7 +60,7 @@ pub struct Args {
     #[arg(long)]
     list: bool,
     /// Go on to search engines and knobs for this long on each problem
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
+    #[arg(long, value_name = "SECONDS", value_parser = flags::duration, allow_negative_numbers = true)]
     tune: Option<Duration>,
     /// Also measure equivalent forms: channels last, padded channels, a folded stem
     #[arg(long)]
@@ -68,7 +69,7 @@ pub struct Args {
     #[arg(long)]
     reference: Option<ReferenceOn>,
     /// Give up on a plan or a step after this long
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::time_limit)]
     time_limit: Duration,
     /// The plan cache that winners go to [default: plans.json in the user's cache folder]
     #[arg(long, value_name = "FILE")]
@@ -99,16 +100,6 @@ fn operations(text: &str) -> Result<&'static [Op], String> {
     }
     let op: Op = text.parse().map_err(|error| format!("{error}, all"))?;
     Ok(std::slice::from_ref(&Op::ALL[op as usize]))
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text
-        .trim()
-        .trim_end_matches('s')
-        .parse()
-        .ok()
-        .filter(|seconds| (0.0..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0 to 86400")
 }
 
 fn main() -> ExitCode {
@@ -171,11 +162,11 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         cases.len()
     );
 
-    // A file that cannot be written is better refused now than after an hour's tuning.
-    [&args.csv, &args.html, &args.write_errata]
-        .into_iter()
-        .flatten()
-        .try_for_each(|file| files::require_writable(file))?;
+    require!(
+        args.flags.device != Device::Host,
+        "--device host has no plans to profile: name a GPU or a device profile"
+    );
+    require_outputs(&args)?;
 
     child::catch_interrupts()?;
     let progress = ProgressBar::new(cases.len() as u64).with_style(ProgressStyle::with_template(
@@ -213,6 +204,11 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     (report["environment"], report["results"]) =
         (json!(outcome.environment), json!(outcome.results));
 
+    let Flags { dump, load, .. } = &args.flags;
+    let wants_gpu = args.advise || args.tune.is_some() || dump.is_some() || load.is_some();
+    if wants_gpu && outcome.environment.kind.as_deref() == Some("profile") {
+        say!("note     --tune, --advise, --dump and --load need a GPU, and did nothing");
+    }
     let (status, verdict) = verdict(&outcome, cases.len());
     if let Some((device, version)) =
         outcome.environment.device.as_ref().zip(outcome.environment.cudnn_version)
@@ -226,6 +222,19 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         save(&args, &outcome, &cases, &known_errata, &format!("{status}: {verdict}"))?;
     }
     Ok(Some((status, verdict)))
+}
+
+/// A file that cannot be written is better refused now than after an hour's tuning.
+fn require_outputs(args: &Args) -> Result<()> {
+    let outputs = || [&args.csv, &args.html, &args.write_errata].into_iter().flatten();
+    let real = |file: &PathBuf| file.canonicalize().or_else(|_| std::path::absolute(file)).ok();
+    if let Some(file) = outputs().chain(&args.problems).filter_map(real).duplicates().next() {
+        anyhow::bail!(Invalid(format!(
+            "{} is named for two things, and one would replace the other",
+            file.display()
+        )));
+    }
+    Ok(outputs().try_for_each(|file| files::require_writable(file))?)
 }
 
 fn read_input(args: &Args) -> Result<Input> {
@@ -283,11 +292,13 @@ fn verdict(outcome: &Outcome, asked: usize) -> (Status, String) {
     match (&outcome.stopped, &outcome.results[..]) {
         (Some((status, reason)), []) => (*status, reason.clone()),
         (Some((status, reason)), results) => {
-            (*status, format!("{reason} after {} of {asked} problems ({counts})", results.len()))
+            let status = if count(Status::Failed) > 0 { Status::Failed } else { *status };
+            (status, format!("{reason} after {} of {asked} problems ({counts})", results.len()))
         }
-        (None, [only]) if only.reason.is_some() => {
-            (only.status, format!("{}.{untested}", only.reason.iter().join("")))
-        }
+        (None, [only]) if only.reason.is_some() => (
+            only.status,
+            format!("{}\n{}", only.reason.iter().join(""), untested.trim()).trim_end().to_owned(),
+        ),
         (None, _) => (
             order.into_iter().find(|&status| count(status) > 0).unwrap_or(Status::Failed),
             format!("{counts}.{untested}"),

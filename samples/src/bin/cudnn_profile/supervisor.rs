@@ -41,7 +41,7 @@ pub fn supervise(
     limit: std::time::Duration,
     mut finished: impl FnMut(&Outcome),
 ) -> Result<Outcome> {
-    let folder = tempfile::tempdir()?;
+    let folder = common::harness::scratch_folder()?;
     let (mut outcome, mut quarantined) = (Outcome::default(), Vec::new());
     while outcome.results.len() < cases.len() && outcome.stopped.is_none() {
         let assignment = Assignment {
@@ -87,7 +87,7 @@ pub fn supervise(
             (None, _) => {}
             _ if outcome.stopped.is_some() => {}
             _ if ended.ending == Ending::Interrupted => {
-                outcome.stopped = Some((Status::Failed, "interrupted".into()))
+                outcome.stopped = Some((Status::Unavailable, "interrupted".into()))
             }
             (_, Some(plan)) if quarantined.len() < MAX_QUARANTINED => quarantined.push((plan, how)),
             (Some(case), last) => {

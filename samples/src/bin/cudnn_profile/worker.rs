@@ -93,6 +93,17 @@ impl Worker<'_> {
         }
         (result.status, result.reason) = match outcome {
             _ if !report.faults().is_empty() => (Status::Failed, Some(report.faults().join("\n"))),
+            Err(error) if stop::is_no_plan(&error) => {
+                let nearest = case
+                    .problem
+                    .neighbours()
+                    .into_iter()
+                    .find(|other| self.has_plan(other, &harness));
+                let way_out = nearest.map_or(String::new(), |other| {
+                    format!(". The nearest problem with a plan is: {other}")
+                });
+                (Status::Skipped, Some(format!("{error:#}{way_out}")))
+            }
             Err(error) => (stop::classify(&error).0, Some(format!("{error:#}"))),
             Ok(()) if self.target.handle().is_some() => (Status::Passed, None),
             Ok(()) => (Status::Planned, None),
@@ -103,6 +114,12 @@ impl Worker<'_> {
             warnings: report.warnings,
             ..result
         })
+    }
+
+    fn has_plan(&self, problem: &Problem, harness: &Harness) -> bool {
+        let configs =
+            problem.graph().build(&self.target).and_then(|graph| graph.heuristics(&Heuristic::ALL));
+        configs.is_ok_and(|configs| !harness.filter().build_first(&configs).plans().is_empty())
     }
 
     fn measure(&self, problem: &Problem, harness: &Harness, result: &mut CaseResult) -> Result<()> {

@@ -17,7 +17,7 @@ use common::harness::checkup::Checkup;
 use common::harness::device::Device;
 use common::harness::device::finding::{Finding, Severity};
 use common::harness::report::Status;
-use common::harness::{child, entry, stop};
+use common::harness::{child, entry, flags, stop};
 use common::{Invalid, output, require, say};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
@@ -41,7 +41,7 @@ struct Args {
     #[arg(long, default_value = "quick")]
     level: Level,
     /// Also keep each GPU under checked load for this long, such as 10m
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = flags::duration)]
     soak: Option<Duration>,
     /// GPUs, such as 0,2; or one profile or host, which tests no GPU [default: every GPU]
     #[arg(long, value_delimiter = ',')]
@@ -71,7 +71,7 @@ struct Args {
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
     /// Stop a sample that runs for longer than this
-    #[arg(long, value_name = "TIME", default_value = "3m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "3m", value_parser = flags::time_limit)]
     time_limit: Duration,
     /// Samples at a time on each GPU [default: 2, and 4 at the full level]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
@@ -102,7 +102,7 @@ fn run(report: &mut Report) -> Result<bool> {
     if args.list {
         say!("{}", names.join("\n"));
         output::json(
-            &serde_json::json!({"schema": common::harness::report::SCHEMA, "samples": names}),
+            &serde_json::json!({"schema": common::harness::report::SCHEMA, "status": "listed", "samples": names}),
         );
         return Ok(false);
     }
@@ -171,7 +171,7 @@ fn select(args: &Args, has_causal_calls: bool) -> Result<Vec<Task>, Invalid> {
             .collect_vec();
         require!(
             !matching.is_empty(),
-            "--only {name}: expected some of {}",
+            "--only {name}: expected some of {}. --level full and --soak add more",
             all.iter().map(|task| &task.name).join(", ")
         );
         wanted.extend(matching.into_iter().map(|task| task.name.clone()));
@@ -227,7 +227,7 @@ fn run_tasks(
         .flatten()
         .collect();
 
-    let cache = tempfile::tempdir().context("the smoke test needs a writable TMPDIR")?;
+    let cache = common::harness::scratch_folder()?;
     let progress = ProgressBar::new((tasks.len() * devices.len()) as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")?);
     progress.enable_steady_tick(Duration::from_millis(200));

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use common::harness::checkup::Checkup;
 use common::harness::device::Device;
+use common::harness::device::finding::Severity;
 use common::harness::report::{SCHEMA, Status};
 use common::{output, say};
 use itertools::Itertools;
@@ -86,7 +87,7 @@ impl Report {
         } else if let Some(expected) =
             expect_gpus.filter(|&expected| expected != found && (found > 0 || !on_gpus))
         {
-            (Status::Failed, format!("--expect-gpus is {expected}, and CUDA sees {found}"))
+            (Status::Failed, format!("--expect-gpus is {expected}"))
         } else if on_gpus && (!errors.is_empty() || devices.is_empty()) {
             let gpus = self
                 .checkup
@@ -103,8 +104,14 @@ impl Report {
                 ),
             )
         } else if let Some(first) = with(Status::Unavailable).next() {
-            let cause =
-                first.reason.as_deref().unwrap_or_default().lines().next().unwrap_or_default();
+            let cause = first
+                .reason
+                .as_deref()
+                .unwrap_or_default()
+                .lines()
+                .take_while(|line| !line.starts_with("Fix: "))
+                .map(str::trim)
+                .join(" ");
             (
                 Status::Unavailable,
                 format!(
@@ -133,9 +140,10 @@ impl Report {
             (
                 status,
                 format!(
-                    "{} runs ended well on {}",
+                    "on {}, {} ended well, with {} skipped",
+                    devices[0],
                     self.results.len() - with(Status::Skipped).count(),
-                    devices[0]
+                    with(Status::Skipped).count()
                 ),
             )
         };
@@ -223,6 +231,11 @@ impl Report {
             .checkup
             .findings
             .iter()
+            // A run that asked for no GPU has no use for what only a GPU needs.
+            .filter(|finding| {
+                finding.severity == Severity::Error
+                    || self.results.iter().all(|result| result.device.is_number())
+            })
             .sorted_by_key(|finding| std::cmp::Reverse(finding.severity))
         {
             say!("{}: {finding}", finding.severity);

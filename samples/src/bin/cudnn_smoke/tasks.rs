@@ -86,7 +86,7 @@ impl Task {
 /// `has_causal_calls` says whether the causal lessons will wait for cuDNN's compiler.
 pub fn tasks(level: Level, soak: Option<Duration>, has_causal_calls: bool) -> Vec<Task> {
     let mut tasks = Vec::new();
-    for lesson in &LESSONS {
+    for lesson in LESSONS {
         let sharing = match lesson.name {
             "run_causal_conv1d" | "run_b2b_causal_conv1d" if has_causal_calls => Sharing::Beside,
             _ => Sharing::Shared,

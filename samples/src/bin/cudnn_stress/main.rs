@@ -24,7 +24,7 @@ struct Args {
     #[arg(long)]
     first: bool,
     /// Run the first plan for this long, such as 90s or 10m, checking every result
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = common::harness::flags::duration)]
     soak: Option<Duration>,
 }
 

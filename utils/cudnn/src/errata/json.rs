@@ -140,12 +140,10 @@ fn one_or_many(value: &Value) -> &[Value] {
 fn operation(value: &Value) -> Parsed<String> {
     let tag = value.as_str().map(str::trim).filter(|tag| !tag.is_empty());
     let tag = tag.ok_or("expected a graph's tag, such as \"ConvFwd\"")?;
-    // Other operations are let through, because files are shared with programs that use them.
-    let is_typo = |part: &str| {
-        part.starts_with("conv") && !["convfwd", "convbwddata", "convbwdfilter"].contains(&part)
-    };
-    if tag.to_ascii_lowercase().split('_').any(is_typo) {
-        return Err("the convolutions are ConvFwd, ConvBwdData and ConvBwdFilter".into());
+    if let Some(rest) = super::operations::unknown_part(tag) {
+        return Err(format!(
+            "no operation's name starts {rest:?}. The convolutions are ConvFwd, ConvBwdData and ConvBwdFilter, and a fusion reads like ConvFwd_ADD_RELU_FWD"
+        ));
     }
     Ok(tag.to_owned())
 }

@@ -13,6 +13,7 @@
 //! ```
 
 mod json;
+mod operations;
 #[cfg(test)]
 mod tests;
 

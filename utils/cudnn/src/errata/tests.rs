@@ -84,7 +84,11 @@ fn a_bad_field_names_the_rule_and_the_field() {
         assert!(message.starts_with("rule 1 (r): ") && message.contains(field), "{message}");
     }
     assert!(one_rule(r#""operation": "ConvFwd""#).unwrap_err().to_string().contains("engine"));
-    assert!(one_rule(r#""operation": "ConvForward", "engine": 1"#).is_err());
+    let with_operation = |name: &str| one_rule(&format!(r#""operation": "{name}", "engine": 1"#));
+    for typo in ["ConvForward", "wgrad", "CnovFwd", "Fwd", "_", "é", "ConvFwd_ADD_RELUU_FWD"] {
+        assert!(with_operation(typo).is_err(), "{typo}");
+    }
+    assert!(with_operation("Matmul_ADD_SQUARE_TanhFwd_Reduction").is_ok());
     for document in ["", "[]", r#"{"version": 2, "rules": []}"#, r#"{"version": 1, "rule": []}"#] {
         assert!(Errata::from_json(document).is_err(), "{document}");
     }
