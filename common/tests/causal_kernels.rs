@@ -202,12 +202,10 @@ impl Case {
 
 fn check_all(cases: impl IntoIterator<Item = Case>) {
     let nvrtc = nvrtc();
-    cases
-        .into_iter()
-        .collect::<Vec<_>>()
-        .par_iter()
-        .with_max_len(1)
-        .for_each(|case| case.check(&nvrtc));
+    // The global pool's threads would send a failure's message to whichever test started them.
+    let (cases, pool): (Vec<_>, _) =
+        (cases.into_iter().collect(), rayon::ThreadPoolBuilder::new().build().unwrap());
+    pool.install(|| cases.par_iter().with_max_len(1).for_each(|case| case.check(&nvrtc)));
 }
 
 /// A problem for each family of kernels, in each of its layouts.

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use common::catalogue::{LESSONS, TOOLS};
 use itertools::Itertools;
-use rayon::prelude::*;
 
-use crate::support::{Sandbox, root, run};
+use crate::support::{Sandbox, in_parallel, root, run};
 
 fn files_in(folder: &str) -> Vec<PathBuf> {
     fs::read_dir(root().join(folder)).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -83,7 +83,8 @@ fn every_link_leads_to_a_file() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn the_documents_commands_end_as_they_say() {
-    let counts = pages().into_par_iter().map(|(file, text)| {
+    let count = AtomicUsize::new(0);
+    in_parallel(pages(), |(file, text)| {
         let sandbox = Sandbox::new();
         std::os::unix::fs::symlink(root().join("benchmarks"), sandbox.path("benchmarks")).unwrap();
         let commands = text.lines().filter_map(|line| line.trim().strip_prefix("cargo run --bin "));
@@ -108,7 +109,7 @@ fn the_documents_commands_end_as_they_say() {
                 String::from_utf8_lossy(&output.stderr)
             );
         };
-        without_gpu.map(run).count()
+        count.fetch_add(without_gpu.map(run).count(), Ordering::Relaxed);
     });
-    assert!(counts.sum::<usize>() > 2 * LESSONS.len());
+    assert!(count.into_inner() > 2 * LESSONS.len());
 }

@@ -6,10 +6,9 @@ use std::process::Stdio;
 use common::catalogue::LESSONS;
 use common::harness::device::PROFILES;
 use itertools::{Itertools, iproduct};
-use rayon::prelude::*;
 use serde_json::json;
 
-use crate::support::{Run, Sandbox, run};
+use crate::support::{Run, Sandbox, in_parallel, run};
 
 const KEYS: [&str; 9] = [
     "schema",
@@ -25,7 +24,7 @@ const KEYS: [&str; 9] = [
 
 #[test]
 fn every_lesson_runs_on_the_host_and_says_that_no_gpu_was_tested() {
-    LESSONS.par_iter().for_each(|lesson| {
+    in_parallel(LESSONS, |lesson| {
         let ran = run(&format!("{} --device host", lesson.name)).is("host_only");
         assert!(ran.stderr.trim_end().ends_with("No GPU was tested."), "{}", ran.stderr);
         assert!(
@@ -69,7 +68,7 @@ fn a_dump_is_the_same_in_every_layout_and_loads_again() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn every_lesson_plans_on_every_profile_and_times_nothing() {
-    iproduct!(LESSONS, PROFILES).collect_vec().par_iter().for_each(|(lesson, (profile, _))| {
+    in_parallel(iproduct!(LESSONS, PROFILES), |(lesson, (profile, _))| {
         let ran = run(&format!("{} --device {profile}", lesson.name)).says("No GPU was tested.");
         let ran = match (lesson.name, ran.json["status"].as_str()) {
             ("run_b2b_causal_conv1d", _) => return drop(ran.is("host_only")),
@@ -92,7 +91,7 @@ fn nvidias_problems_plan_with_a_flipped_filter() {
         .filter(|lesson| lesson.is_required && lesson.name != "run_causal_conv1d")
         .collect_vec();
     assert_eq!(scenarios.len(), 10);
-    scenarios.par_iter().for_each(|lesson| {
+    in_parallel(scenarios, |lesson| {
         let ran = run(&format!("{} --device a100 --preset nvidia", lesson.name)).is("planned");
         assert_eq!(ran.json["problem"]["mode"], "convolution");
     });
@@ -156,7 +155,7 @@ fn a_saved_plan_is_refused_when_damaged_or_foreign() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn errata_apply_in_every_lesson_by_flag_or_variable() {
-    LESSONS.par_iter().filter(|lesson| lesson.is_required).for_each(|lesson| {
+    in_parallel(LESSONS.iter().filter(|lesson| lesson.is_required), |lesson| {
         let (sandbox, line) = (Sandbox::new(), format!("{} --device a100", lesson.name));
         sandbox.write("none.json", r#"{"version": 1, "rules": []}"#);
         let first = sandbox.run(&format!("{line} --errata none.json"));

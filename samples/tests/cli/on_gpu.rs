@@ -1,16 +1,11 @@
 //! The lessons and tools on a real GPU. Each binary checks its own numbers; these check the rest.
 
-use itertools::{Itertools, iproduct};
-use rayon::prelude::*;
+use itertools::iproduct;
 
-use crate::support::{Run, Sandbox, run};
+use crate::support::{Run, Sandbox, in_parallel, run};
 
 fn all_pass(lines: impl IntoIterator<Item = String>) {
-    lines
-        .into_iter()
-        .collect_vec()
-        .par_iter()
-        .for_each(|line| drop(run(&format!("{line} --device 0")).is("passed")));
+    in_parallel(lines, |line| drop(run(&format!("{line} --device 0")).is("passed")));
 }
 
 #[test]

@@ -1,8 +1,6 @@
 //! `run_from_heuristics` and its cache file.
 
-use rayon::prelude::*;
-
-use crate::support::{Run, Sandbox};
+use crate::support::{Run, Sandbox, in_parallel};
 
 fn look_up(sandbox: &Sandbox, flags: &str) -> Run {
     sandbox.run(&format!("run_from_heuristics --device h100 {flags}"))
@@ -37,8 +35,8 @@ fn a_second_run_hits_and_any_change_of_key_misses() {
 #[ignore = "needs cuDNN"]
 fn concurrent_runs_lose_no_entry() {
     let (sandbox, pads) = (Sandbox::new(), ["--pad 0", "--pad 1", "--pad 2", "--pad 3"]);
-    pads.par_iter().for_each(|pad| drop(look_up(&sandbox, pad).is("planned")));
-    pads.par_iter().for_each(|pad| assert_eq!(look_up(&sandbox, pad).json["cache"], "hit"));
+    in_parallel(pads, |pad| drop(look_up(&sandbox, pad).is("planned")));
+    in_parallel(pads, |pad| assert_eq!(look_up(&sandbox, pad).json["cache"], "hit"));
 }
 
 #[test]

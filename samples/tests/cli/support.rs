@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
+use rayon::prelude::*;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -74,6 +75,13 @@ impl Sandbox {
 
 pub fn run(line: &str) -> Run {
     Sandbox::new().run(line)
+}
+
+/// The global pool's threads would send a failure's message to whichever test started them.
+pub fn in_parallel<T: Send>(items: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    let (items, pool): (Vec<T>, _) =
+        (items.into_iter().collect(), rayon::ThreadPoolBuilder::new().build().unwrap());
+    pool.install(|| items.into_par_iter().with_max_len(1).for_each(&test));
 }
 
 /// A run under `--json`.
