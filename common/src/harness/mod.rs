@@ -237,7 +237,9 @@ impl Harness {
             let candidates = filter.build_first(&graph.heuristics(&USUAL_HEURISTICS)?);
             cudnn::Result::Ok((graph, candidates))
         };
-        let built: Vec<_> = graphs.par_iter().map(build).collect::<cudnn::Result<_>>()?;
+        let mut built: Vec<_> = graphs.par_iter().map(build).collect::<cudnn::Result<_>>()?;
+        // A rehearsal ends at the first graph, so that must be one with no plan, if any is.
+        built.sort_by_key(|(_, candidates)| self.is_rehearsal() && !candidates.plans().is_empty());
         built
             .into_iter()
             .map(|(graph, candidates)| Ok(self.record(&graph, candidates)?.swap_remove(0)))

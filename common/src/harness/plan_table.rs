@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use cudnn::PlanTag;
 use itertools::Itertools;
+use serde_json::json;
 
 use super::output;
 use super::report::{PlanRow, Section};
@@ -112,6 +113,7 @@ pub fn print(section: &Section, work: Work, all: bool) {
 
 /// An engine with its notes and knob ranges, for a report.
 pub fn engine_json(engine: &cudnn::Engine) -> serde_json::Value {
-    let knob = |knob: &cudnn::Knob| serde_json::json!({"name": knob.kind.to_string(), "number": knob.kind.0, "min": knob.min, "max": knob.max, "step": knob.step});
-    serde_json::json!({"engine": engine.index(), "notes": engine.notes().names(), "knobs": engine.knobs().iter().map(knob).collect_vec()})
+    let knob = |&cudnn::Knob { kind, min, max, step, .. }: &cudnn::Knob| json!({"name": kind.to_string(), "number": kind.0, "min": min, "max": max, "step": step});
+    let knobs = engine.knobs().iter().map(knob).collect_vec();
+    json!({"engine": engine.index(), "notes": engine.notes().names(), "knobs": knobs})
 }

@@ -1,6 +1,6 @@
 //! Hyena's back-to-back block in one kernel: three short projections, a gate, a long filter, a gate.
 //!
-//! pᵢ = conv(x[:, :, i], w_proj[:, i]); g = p₁·p₂; y = conv(g, w_mixer) + skip·g; y_gated = y·p₀.
+//! `pᵢ = conv(x[:, :, i], w_proj[:, i]); g = p₁·p₂; y = conv(g, w_mixer) + skip·g; y_gated = y·p₀`
 //! Run as separate operations it would pass through memory five times more. It needs cuDNN 9.24.
 
 use std::process::ExitCode;

@@ -1,4 +1,4 @@
-//! The short causal convolution of Mamba: y[t] = act(b + Σⱼ w[j]·x[t − (K − 1) + j]), for each channel.
+//! Mamba's short convolution: `y[t] = act(b + Σⱼ w[j]·x[t − (K − 1) + j])`, for each channel.
 //!
 //! cuDNN 9.22 added direct calls for it, with no graph or plan. On any cuDNN 9 it is also a depthwise
 //! convolution padded only at the start. It is bound by memory, so its yardstick is a device copy.
@@ -108,7 +108,8 @@ fn buffers(gpu: &Bench) -> Result<(Inputs, [gpu::Buffer; 2], InputGradients)> {
 /// The forward chain, then the backward one. Graphs pass tensors to each other by name.
 fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
     let ([batch, dim, len], dtype) = (causal.sequence.dims(), causal.sequence.dtype.into());
-    let layout = if causal.layout == Layout::Nhwc { ChannelsLast } else { ChannelsFirst };
+    let layout =
+        if causal.layout == Layout::Nhwc && dim > 1 { ChannelsLast } else { ChannelsFirst };
     let tensor = |name, dims: &[u64]| (name, TensorSpec::new(dtype, dims, layout));
     let is_silu = causal.activation == Activation::Swish;
     let dsum_name = if is_silu { "dsum" } else { "dy" };
@@ -131,8 +132,9 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
     };
     let [sum, dy] = ["sum", "dy"].map(|name| tensor(name, &sum_dims));
     let add = |total: &str, count: u64| {
+        let dims: &[u64] = if count > 1 { &[1, count, 1, 1] } else { &[1, 1, 1] };
         let [before, now] = [("before", DataType::F32), ("now", dtype)].map(|(when, dtype)| {
-            (format!("{total}_{when}"), TensorSpec::new(dtype, &[1, count, 1, 1], ChannelsLast))
+            (format!("{total}_{when}"), TensorSpec::new(dtype, dims, ChannelsLast))
         });
         Graph::function(total, [&before, &now], |g, both| g.pointwise(Pointwise::Add, &both))
     };
@@ -160,10 +162,8 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
     }));
 
     // The glue is compiled at run time, which a profile cannot do.
-    let mut plans = harness.first_plans(&convolutions)?;
-    if harness.target().handle().is_some() {
-        plans.extend(harness.first_plans(&glue)?);
-    }
+    glue.retain(|_| harness.target().handle().is_some());
+    let plans = harness.first_plans(&[&convolutions[..], &glue].concat())?;
     let chain = |results: &[&str]| {
         let writes = |plan: &&Plan, name: &str| {
             plan.graph().tensors().last().is_some_and(|last| last.name == name)

@@ -48,7 +48,11 @@ fn lesson(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
     // An engine with values for its knobs is a config. Knobs left out keep cuDNN's default.
     let configs: Vec<EngineConfig> = match (args.engine, args.knob.is_empty()) {
         (Some(index), _) => {
-            vec![engine_by_index(&graph, index, &engines)?.config(args.knob.clone())?]
+            let engine = engine_by_index(&graph, index, &engines)?;
+            match engine.config(args.knob.clone()) {
+                Err(why) if why.is_refusal() => bail!(refusal(why, &engine)),
+                config => vec![config?],
+            }
         }
         (None, false) => {
             engines.iter().flat_map(|engine| engine.config(args.knob.clone())).collect()
@@ -99,14 +103,15 @@ fn engine_by_index(graph: &Graph, index: u32, engines: &[Engine]) -> Result<Engi
 fn explain_refusal(candidates: &Candidates, engines: &[Engine], harness: &Harness) -> Result<()> {
     let cudnn::Candidate { tag, plan: Err(why), .. } = &candidates.0[0] else { return Ok(()) };
     harness.list(candidates);
-    let knobs = engines
-        .iter()
-        .filter(|engine| engine.index() == tag.engine)
-        .flat_map(Engine::knobs)
-        .join(", ");
-    bail!(Stop::Skipped(format!(
-        "{tag} gives no plan ({why}). Try another engine, or other values from: {knobs}"
-    )))
+    let engine = engines.iter().find(|engine| engine.index() == tag.engine);
+    engine.map_or(Ok(()), |engine| bail!(refusal(why, engine)))
+}
+
+fn refusal(why: impl std::fmt::Display, engine: &Engine) -> Stop {
+    let (index, knobs) = (engine.index(), engine.knobs().iter().join(", "));
+    Stop::Skipped(format!(
+        "engine {index} gives no plan ({why}). Try another, or other values from: {knobs}"
+    ))
 }
 
 fn print_engines(engines: &[Engine], harness: &Harness) {

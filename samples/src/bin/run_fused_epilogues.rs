@@ -12,6 +12,7 @@ use common::{Activation, ConvLesson, DType, Fused, Harness, Layout, Problem, Ste
 use cudnn::{DataType, Graph, GraphBuilder, Heuristic, Pointwise, Tensor};
 use itertools::{Itertools, iproduct};
 use rayon::prelude::*;
+use serde_json::json;
 
 /// Fuse a scale, a bias and an activation onto a convolution.
 #[derive(Parser)]
@@ -171,6 +172,6 @@ fn print_matrix(problem: &Problem, harness: &Harness) {
             .chain(row.iter().map(|cell| cell.3.to_owned()))
     });
     output::table(&headings, rows);
-    let as_json = |(dtype, layout, activation, supported): &_| serde_json::json!({"dtype": dtype, "layout": layout, "activation": activation, "supported": supported});
+    let as_json = |(dtype, layout, activation, supported): &_| json!({"dtype": dtype, "layout": layout, "activation": activation, "supported": supported});
     harness.detail("matrix", cells.iter().map(as_json).collect_vec());
 }

@@ -121,6 +121,14 @@ fn an_engine_and_its_knobs_are_chosen_or_refused_with_what_is_allowed() {
         first.chosen()
     );
     run(&format!("{lesson} --engine {engine} --knob k{knob}=99999")).is("invalid").because("..");
+    let compiled = first.json["details"]["engines"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|engine| engine["notes"].to_string().contains("RUNTIME_COMPILATION"));
+    run(&format!("{lesson} --engine {}", compiled.unwrap()["engine"]))
+        .is("skipped")
+        .because("other values from: ");
     run(&format!("{lesson} --engine 99999")).is("invalid").because("These accept it");
 }
 

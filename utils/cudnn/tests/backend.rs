@@ -86,14 +86,17 @@ fn filters_leave_out_what_they_name() {
     );
     assert!(no_tf32.iter().all(|plan| !plan.notes().has(NumericalNote::TENSOR_CORE)));
     assert!(no_workspace.iter().all(|plan| plan.workspace_bytes() == 0));
+}
 
-    // A depthwise convolution has run-time compiled engines even on a profile.
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_filter_leaves_out_what_would_compile() {
     let half =
         |name, dims: &[u64]| (name, TensorSpec::new(DataType::F16, dims, Layout::ChannelsFirst));
     let (x, w) = (half("x", &[2, 64, 28, 28]), half("w", &[64, 1, 3, 3]));
     let depthwise =
         Graph::function("y", [&x, &w], |g, [x, w]| g.conv_fprop(x, w, Conv::new(2).pad(&[1, 1])));
-    let configs = depthwise.build(graph.target()).unwrap().heuristics(&Heuristic::ALL).unwrap();
+    let configs = depthwise.build(&handle().into()).unwrap().heuristics(&Heuristic::ALL).unwrap();
     let compiled = configs.iter().find(|config| config.notes().compiles_at_run_time()).unwrap();
     let precompiled = PlanFilter::new().without_behavior(BehaviorNote::RUNTIME_COMPILATION);
     assert!(matches!(precompiled.build(compiled).plan, Err(Rejection::Filtered(_))));

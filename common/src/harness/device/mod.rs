@@ -129,7 +129,9 @@ pub fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
     let driver_fault = |error: gpu::Error| Finding::of_driver(&error);
     let driver = Driver::load().map_err(driver_fault)?;
     let version = driver.version().ok();
-    // Starting the driver and loading cuDNN each take a good part of a second, so they overlap.
+    // Tools such as compute-sanitizer load during this call, and crash at exit if cuDNN loads meanwhile.
+    driver.start().ok();
+    // Making a context and loading cuDNN each take a good part of a second, so they overlap.
     let (gpu, cudnn) = thread::scope(|scope| {
         let loading = scope.spawn(|| {
             let install::Choice { location, passed_over } = install::choose(flag, version);

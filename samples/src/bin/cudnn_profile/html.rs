@@ -4,7 +4,7 @@ use common::harness::report::Environment;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::result::CaseResult;
+use crate::result::{CaseResult, Roofline};
 
 const PLOT: [f64; 2] = [860.0, 340.0];
 
@@ -47,7 +47,7 @@ fn roofline_plot(results: &[CaseResult]) -> Value {
         let (least, most) = values.into_iter().minmax().into_option()?;
         Some(least.log10().floor() as i32..=most.log10().floor() as i32 + 1)
     };
-    let ridge = |roof: &crate::result::Roofline| 1e3 * roof.tflops / roof.gb_per_s;
+    let ridge = |roof: &Roofline| 1e3 * roof.tflops / roof.gb_per_s;
     let xs = decades(
         points.iter().flat_map(|(result, _, roof)| [result.flops_per_byte, ridge(roof)]).collect(),
     );
@@ -65,21 +65,36 @@ fn roofline_plot(results: &[CaseResult]) -> Value {
             .collect_vec()
     };
 
-    let roofs = points.iter().unique_by(|(result, ..)| result.section.problem["dtype"].to_string()).map(|(result, _, roof)| {
-        let left = 10f64.powi(*xs.start()).max(10f64.powi(*ys.start()) * 1e3 / roof.gb_per_s);
-        let corners = [(x(left), y(left * roof.gb_per_s / 1e3)), (x(ridge(roof)), y(roof.tflops)), (PLOT[0], y(roof.tflops))];
-        let label = format!("{}: {:.0} TFLOP/s, {:.0} GB/s", result.section.problem["dtype"].as_str().unwrap_or_default(), roof.tflops, roof.gb_per_s);
-        json!({"line": corners.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).join(" "), "y": y(roof.tflops), "label": label})
+    let dtype = |result: &CaseResult| {
+        result.section.problem["dtype"].as_str().unwrap_or_default().to_owned()
+    };
+    let roofs = points.iter().unique_by(|(result, ..)| dtype(result)).map(|(result, _, roof)| {
+        let Roofline { tflops, gb_per_s } = *roof;
+        let left = 10f64.powi(*xs.start()).max(10f64.powi(*ys.start()) * 1e3 / gb_per_s);
+        let corners = [
+            (x(left), y(left * gb_per_s / 1e3)),
+            (x(ridge(roof)), y(tflops)),
+            (PLOT[0], y(tflops)),
+        ];
+        let line = corners.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).join(" ");
+        let label = format!("{}: {tflops:.0} TFLOP/s, {gb_per_s:.0} GB/s", dtype(result));
+        json!({"line": line, "y": y(tflops), "label": label})
     });
-    let dots = points.iter().map(|(result, tflops, _)| json!({"x": x(result.flops_per_byte), "y": y(*tflops), "op": result.section.problem["op"], "label": format!("{}: {tflops:.1} TFLOP/s", result.label())}));
-    json!({"width": PLOT[0], "height": PLOT[1], "x_ticks": ticks(&xs, &x), "y_ticks": ticks(&ys, &y), "roofs": roofs.collect_vec(), "dots": dots.collect_vec()})
+    let dots = points.iter().map(|(result, tflops, _)| {
+        let label = format!("{}: {tflops:.1} TFLOP/s", result.label());
+        let op = &result.section.problem["op"];
+        json!({"x": x(result.flops_per_byte), "y": y(*tflops), "op": op, "label": label})
+    });
+    json!({
+        "width": PLOT[0], "height": PLOT[1], "x_ticks": ticks(&xs, &x), "y_ticks": ticks(&ys, &y),
+        "roofs": roofs.collect_vec(), "dots": dots.collect_vec(),
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::input::Case;
-    use crate::result::Roofline;
 
     #[test]
     fn a_timed_result_is_plotted_inside_the_axes() {
