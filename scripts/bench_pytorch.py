@@ -5,6 +5,7 @@
 
 Both use PyTorch's cuDNN, GPU 0, f16, channels last and random data. Both replay a CUDA graph of
 about 300 µs between CUDA events, behind one untimed replay, and take the median of 30 samples.
+It takes a few minutes. The profiler's progress goes to stderr, and the table to stdout.
 """
 
 import argparse
@@ -94,10 +95,8 @@ def main() -> int:
     command = [args.bin_dir / "cudnn_profile", "--problems", args.problems, "--op", "all"]
     command += ["--tune", args.tune, "--device", "0", "--no-cache", "--json"]
     command += ["--cudnn", pytorch_cudnn_folder(), *passed_on]
-    report = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
     timed = [result for result in report["results"] if result["time_us"]]
-    if report["status"] != "passed":
-        print(f"cudnn_profile: {report['status']}: {report['reason']}", file=sys.stderr)
     if not timed:
         return 1
 
@@ -115,7 +114,8 @@ def main() -> int:
         )
         gains.append(theirs / ours)
         times = " | ".join(f"{micros:.1f}" for micros in (theirs, first, ours))
-        print(f"| {result['name']} | {result['problem']['op']} | {times} | {gains[-1]:.2f}× |")
+        case = f"{result['name']} | {result['problem']['op']}"
+        print(f"| {case} | {times} | {gains[-1]:.2f}× |", flush=True)
     print(f"geometric mean {statistics.geometric_mean(gains):.3f}×, least {min(gains):.3f}×")
     return 0 if report["status"] == "passed" else 1
 
