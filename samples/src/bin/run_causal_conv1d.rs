@@ -108,6 +108,7 @@ fn buffers(gpu: &Bench) -> Result<(Inputs, [gpu::Buffer; 2], InputGradients)> {
 /// The forward chain, then the backward one. Graphs pass tensors to each other by name.
 fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
     let ([batch, dim, len], dtype) = (causal.sequence.dims(), causal.sequence.dtype.into());
+    // With one channel both layouts are the same memory, and only channels-first always plans.
     let layout =
         if causal.layout == Layout::Nhwc && dim > 1 { ChannelsLast } else { ChannelsFirst };
     let tensor = |name, dims: &[u64]| (name, TensorSpec::new(dtype, dims, layout));
@@ -131,6 +132,7 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
         _ => (vec![1, batch * dim, len], tensor("row_b", &[1, batch * dim, 1])),
     };
     let [sum, dy] = ["sum", "dy"].map(|name| tensor(name, &sum_dims));
+    // wgrad overwrites, so accumulating is a graph too. A lone element plans only as a matrix.
     let add = |total: &str, count: u64| {
         let dims: &[u64] = if count > 1 { &[1, count, 1, 1] } else { &[1, 1, 1] };
         let [before, now] = [("before", DataType::F32), ("now", dtype)].map(|(when, dtype)| {
@@ -164,6 +166,7 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
     // The glue is compiled at run time, which a profile cannot do.
     glue.retain(|_| harness.target().handle().is_some());
     let plans = harness.first_plans(&[&convolutions[..], &glue].concat())?;
+    // Each plan is known by the tensor that it writes.
     let chain = |results: &[&str]| {
         let writes = |plan: &&Plan, name: &str| {
             plan.graph().tensors().last().is_some_and(|last| last.name == name)
@@ -174,6 +177,7 @@ fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<[Vec<Plan>; 2]> {
             .cloned()
             .collect()
     };
+    // The first three take dy back through SiLU.
     let backward = ["row_b", "sum", "dsum", "dx", "dw_now", "db_now", "dw", "db"];
     Ok([chain(&["row_b", "sum", "y"]), chain(&backward[if is_silu { 0 } else { 3 }..])])
 }

@@ -1,7 +1,8 @@
 //! CUDA kernels for causal conv1d that run at the speed of memory, on sm_75 and newer.
 //!
 //! They need the driver and NVRTC, and no cuDNN or CUDA headers. Each direction compiles at its
-//! first call, for its width, type, layout and channel count. Sums are f32, and tensors are aligned to 16 bytes.
+//! first call, for its width, type, layout and channel count. Sums are f32, and tensors are
+//! aligned to 16 bytes.
 //!
 //! | file in `kernels/` | serves |
 //! | --- | --- |

@@ -102,18 +102,21 @@ impl CausalFlags {
             mixer_width,
         });
         self.for_my_rows(harness, calls, &rows, |row, providers| {
-        if let (Ok(calls), true) = (calls, providers.contains(&Provider::Cudnn)) {
-            let small = BackToBack { sequence: miniature(row.sequence), ..row };
-            let (gpu, [x, w_proj, w_mixer, skip, dy, y, y_gated, dx, dw_proj, dw_mixer, dskip]) =
-                scratch_buffers(harness, &small)?;
-            let (block, inputs) = (small.b2b(), B2bInputs { x, w_proj, w_mixer, skip });
-            let to = B2bGradients { dx, dw_proj, dw_mixer, dskip };
-            calls.b2b_forward(gpu, &block, &inputs, &y, &y_gated)?;
-            calls.b2b_backward(gpu, &block, &inputs, [&y, &dy], &to, Gradients::Overwrite)?;
-        }
-        self.in_turn(harness, row, |gpu| {
-            providers.iter().try_for_each(|&provider| run(provider, &row, gpu))
-        })})
+            if let (Ok(calls), true) = (calls, providers.contains(&Provider::Cudnn)) {
+                let small = BackToBack { sequence: miniature(row.sequence), ..row };
+                let (
+                    gpu,
+                    [x, w_proj, w_mixer, skip, dy, y, y_gated, dx, dw_proj, dw_mixer, dskip],
+                ) = scratch_buffers(harness, &small)?;
+                let (block, inputs) = (small.b2b(), B2bInputs { x, w_proj, w_mixer, skip });
+                let to = B2bGradients { dx, dw_proj, dw_mixer, dskip };
+                calls.b2b_forward(gpu, &block, &inputs, &y, &y_gated)?;
+                calls.b2b_backward(gpu, &block, &inputs, [&y, &dy], &to, Gradients::Overwrite)?;
+            }
+            self.in_turn(harness, row, |gpu| {
+                providers.iter().try_for_each(|&provider| run(provider, &row, gpu))
+            })
+        })
     }
 
     /// In a row's process, measures that row. In the first process, starts the others.
