@@ -116,7 +116,8 @@ def main() -> int:
         times = " | ".join(f"{micros:.1f}" for micros in (theirs, first, ours))
         case = f"{result['name']} | {result['problem']['op']}"
         print(f"| {case} | {times} | {gains[-1]:.2f}× |", flush=True)
-    print(f"geometric mean {statistics.geometric_mean(gains):.3f}×, least {min(gains):.3f}×")
+    mean, count = statistics.geometric_mean(gains), f"{len(gains)} of {len(report['problems'])}"
+    print(f"{count} cases: geometric mean {mean:.3f}×, least {min(gains):.3f}×")
     return 0 if report["status"] == "passed" else 1
 
 

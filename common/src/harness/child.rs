@@ -34,6 +34,11 @@ pub fn die_with_parent() {
     }
 }
 
+/// Ends this process without running its libraries' destructors, which another thread may not survive.
+pub fn exit_now(code: i32) -> ! {
+    signal_hook::low_level::exit(code)
+}
+
 /// How a child ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {

@@ -132,7 +132,8 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     )?)?;
     if let Some(folder) = std::env::var_os(supervisor::WORKER) {
         let lost = worker::work(&args, folder.as_ref()).map_err(output::aside).is_err();
-        std::process::exit(lost.into());
+        // A thread of the tuner may still be inside the compiler.
+        child::exit_now(lost.into());
     }
     let known_errata = args.flags.filter()?.errata().clone();
     let Input { cases, is_log, other_graphs, complaints, .. } = read_input(&args)?;

@@ -5,9 +5,11 @@ use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use anyhow::Result;
+use common::Problem;
 use common::harness::child::{self, Ending};
-use common::harness::report::{self, Environment, Status};
+use common::harness::report::{self, Environment, Section, Status};
 use cudnn::{Candidate, Notes, Rejection};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::input::Case;
@@ -61,8 +63,9 @@ pub fn supervise(
                     Ok(Event::Trying(plan)) => suspect = plan,
                     Ok(Event::Stopped(status, reason)) => outcome.stopped = Some((status, reason)),
                     Ok(Event::Finished(result)) => {
-                        outcome.results.push(*result);
-                        (suspect, quarantined) = (None, Vec::new());
+                        let crashes = std::mem::take(&mut quarantined);
+                        outcome.results.push(with_crashes(*result, &crashes));
+                        suspect = None;
                         finished(&outcome);
                     }
                     Err(error) => {
@@ -92,7 +95,8 @@ pub fn supervise(
             (_, Some(plan)) if quarantined.len() < MAX_QUARANTINED => quarantined.push((plan, how)),
             (Some(case), last) => {
                 quarantined.extend(last.map(|plan| (plan, how.clone())));
-                outcome.results.push(given_up(case, &std::mem::take(&mut quarantined), &how));
+                let given_up = CaseResult { reason: Some(how), ..CaseResult::new(case) };
+                outcome.results.push(with_crashes(given_up, &std::mem::take(&mut quarantined)));
                 finished(&outcome);
             }
         }
@@ -100,19 +104,26 @@ pub fn supervise(
     Ok(outcome)
 }
 
-/// The result for a problem that no worker survived. Its crashed plans can still be blocked.
-fn given_up(case: &Case, quarantined: &[(Suspect, String)], how: &str) -> CaseResult {
-    let lines = quarantined.iter().map(|(plan, how)| format!("{}: {how}\n", plan.tag));
-    let mut result =
-        CaseResult { reason: Some(lines.collect::<String>() + how), ..CaseResult::new(case) };
-    let key = case.problem.graph().key();
-    for (Suspect { tag, .. }, how) in quarantined.iter().filter(|(plan, _)| plan.graph == key) {
-        let unbuilt = Candidate {
-            tag: tag.clone(),
-            notes: Notes::default(),
-            plan: Err(Rejection::Filtered(how.clone())),
+/// Adds the plans that killed earlier workers. The last worker need not have come across them.
+fn with_crashes(mut result: CaseResult, crashes: &[(Suspect, String)]) -> CaseResult {
+    for (Suspect { tag, graph }, how) in crashes {
+        result.status = Status::Failed;
+        let mut lines = result.reason.iter().flat_map(|reason| reason.lines()).collect_vec();
+        let (line, name) = (format!("{tag}: {how}"), tag.to_string());
+        if !lines.iter().any(|line| line.split([':', ' ']).next() == Some(&name)) {
+            lines.push(&line);
+        }
+        result.reason = Some(lines.join("\n"));
+        let is_its_graph = |section: &&mut Section| {
+            Problem::deserialize(&section.problem)
+                .is_ok_and(|problem| problem.graph().key() == *graph)
         };
-        result.section.row(&unbuilt).outcome = report::Outcome::Failed;
+        let forms = result.comparisons.iter_mut().map(|form| &mut form.section);
+        if let Some(section) = forms.chain([&mut result.section]).find(is_its_graph) {
+            let plan = Err(Rejection::Filtered(how.clone()));
+            let unbuilt = Candidate { tag: tag.clone(), notes: Notes::default(), plan };
+            section.row(&unbuilt).conclude(report::Outcome::Failed, Some(how.clone()));
+        }
     }
     result
 }
@@ -124,7 +135,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_problem_that_is_given_up_lists_only_its_own_crashed_plans() {
+    fn every_crash_is_named_once_and_only_the_problems_own_become_rows() {
         let case = Case {
             problem: "--input 1,1,1 --filter 1,1,1".parse().unwrap(),
             name: "a".into(),
@@ -137,8 +148,15 @@ mod tests {
         .map(|(tag, graph)| {
             (Suspect { tag: tag.parse().unwrap(), graph }, "it crashed".to_owned())
         });
-        let plans = given_up(&case, &crashed, "so did this").section.plans;
-        assert!(matches!(&plans[..], [row] if row.engine == 1 && row.outcome.is_fault()));
+        let reason = Some("ConvFwd_eng1: it crashed\nConvFwd_eng22: wrong".into());
+        let result = with_crashes(CaseResult { reason, ..CaseResult::new(&case) }, &crashed);
+        assert!(
+            matches!(&result.section.plans[..], [row] if row.engine == 1 && row.outcome.is_fault())
+        );
+        assert_eq!(
+            result.reason.unwrap(),
+            "ConvFwd_eng1: it crashed\nConvFwd_eng22: wrong\nConvFwd_eng2: it crashed"
+        );
     }
 
     /// A worker that is killed by plan 1, hangs on plan 2, and finishes once both are quarantined.
@@ -170,7 +188,10 @@ mod tests {
         let results = supervise(&[case.clone(), case], worker, Duration::from_secs(2), |_| ())
             .unwrap()
             .results;
-        assert_eq!((results[0].status, results[1].status), (Status::Passed, Status::Failed));
+        // The last worker passed without meeting either plan, as a tuner may.
+        assert_eq!((results[0].status, results[1].status), (Status::Failed, Status::Failed));
+        let reasons = results[0].section.plans.iter().flat_map(|row| &row.reason).collect_vec();
+        assert!(matches!(reasons[..], [a, b] if a.contains("SIGSEGV") && b.contains("hung")));
         assert!(results[1].reason.as_ref().unwrap().contains("exit status: 9"));
     }
 }

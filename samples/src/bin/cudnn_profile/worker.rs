@@ -227,6 +227,12 @@ impl Worker<'_> {
         tell(&self.events, &Event::Trying(None))
     }
 
+    /// Whether a plan of this engine has killed a worker. Its other knobs are likely to do so too.
+    pub fn has_crashed(&self, graph: &cudnn::Graph, engine: &cudnn::Engine) -> bool {
+        let known = self.quarantined.borrow();
+        known.iter().any(|(plan, _)| plan.graph == graph.key() && plan.tag.engine == engine.index())
+    }
+
     /// Whether so many tuned plans have crashed that the tuner should stop.
     pub fn is_crashing(&self) -> bool {
         self.quarantined.borrow().len() >= 6

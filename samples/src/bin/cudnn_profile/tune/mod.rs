@@ -3,8 +3,9 @@
 //! Most proposals change a knob or two of a plan that is already fast. The rest start afresh in a
 //! random engine. cuDNN refuses most of them within microseconds, so the time goes to those it builds.
 
+mod compiling;
+
 use std::collections::HashSet;
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,6 +20,8 @@ use crate::worker::Worker;
 
 /// A plan this close to the best is checked, and joins the final race.
 const CONTENDER: f64 = 1.03;
+/// Each try of a run-time compiled engine costs a second, so it must already be this close.
+const WORTH_COMPILING: f64 = 1.5;
 
 /// Returns the fastest plan that `is_right` accepts, and how many plans were timed.
 pub fn search(
@@ -30,8 +33,10 @@ pub fn search(
     harness: &Harness,
 ) -> Result<(VariantPack, u64)> {
     let (started, graph, filter) = (Instant::now(), best.plan().graph().clone(), harness.filter());
-    let (compiled, precompiled): (Vec<_>, Vec<_>) =
-        graph.engines()?.into_iter().partition(|engine| engine.notes().compiles_at_run_time());
+    let engines = graph.engines()?.into_iter();
+    let (mut compiled, precompiled): (Vec<_>, Vec<_>) = engines
+        .filter(|engine| !worker.has_crashed(&graph, engine))
+        .partition(|engine| engine.notes().compiles_at_run_time());
     let rows = harness.update_section(|section| section.plans.clone());
     let mut seen: HashSet<PlanTag> = rows.iter().map(|row| row.tag.clone()).collect();
     let mut timed: Vec<(f64, PlanTag)> =
@@ -43,80 +48,57 @@ pub fn search(
     let (mut contenders, mut best_micros, mut count) = (vec![best], timed[0].0, 0);
     let mut random = ChaCha8Rng::seed_from_u64(harness.flags().seed);
 
-    let (sender, built_elsewhere) = mpsc::channel();
-    std::thread::scope(|scope| {
-        // Compiling takes most of a second, so idle cores do that while this thread times.
-        for _ in 0..rayon::current_num_threads().saturating_sub(2).min(12) {
-            let (sender, compiled, target, mut random) = (
-                sender.clone(),
-                &compiled,
-                graph.target(),
-                ChaCha8Rng::seed_from_u64(random.random()),
-            );
-            scope.spawn(move || {
-                let own = target.for_another_thread().ok()?;
-                while started.elapsed() + Duration::from_millis(700) < budget {
-                    let engine = compiled.choose(&mut random)?;
-                    let config = engine.config(
-                        engine.knobs().iter().map(|knob| (knob.kind, draw(knob, &mut random))),
-                    );
-                    match config.map(|config| {
-                        filter.build_with(&config, |config| config.build_on(&own)).plan
-                    }) {
-                        Ok(Ok(plan)) => sender.send(plan).ok()?,
-                        // Leaves the graph's handle to the timing thread.
-                        _ => std::thread::sleep(Duration::from_millis(2)),
-                    }
-                }
-                Some(())
-            });
-        }
+    compiled.retain(|engine| {
+        let mut close =
+            timed.iter().take_while(|(micros, _)| *micros < best_micros * WORTH_COMPILING);
+        close.any(|(_, tag)| tag.engine == engine.index())
+    });
+    let deadline = started + budget;
+    let built_elsewhere = compiling::start(compiled, graph.target(), filter, deadline, &mut random);
 
-        let mut last_seen = Instant::now();
-        while started.elapsed() < budget && !worker.is_crashing() {
-            // Once every proposal has been tried, nothing else would tell the parent so.
-            if last_seen.elapsed() > Duration::from_millis(250) {
-                worker.show_life()?;
-                last_seen = Instant::now();
-            }
-            let mut propose = || {
-                let config = propose(&precompiled, &timed, &mut random)?;
-                let is_new = !seen.contains(config.tag());
-                is_new.then(|| {
-                    filter.build(&config).plan.map_err(|_| seen.insert(config.tag().clone())).ok()
-                })?
-            };
-            let Some(plan): Option<Plan> = built_elsewhere.try_recv().ok().or_else(&mut propose)
-            else {
-                continue;
-            };
-            if !seen.insert(plan.tag().clone())
-                || plan.workspace_bytes() > gpu.room_for_workspace()?.min(4 << 30)
-            {
-                continue;
-            }
-            let pack = gpu.bind(&plan)?;
-            let Some(Some(micros)) =
-                worker.attempt(&plan, harness, || time_briefly(&pack, best_micros, gpu))?
-            else {
-                continue;
-            };
-            count += 1;
-            if micros < best_micros * CONTENDER {
-                let is_right = worker.attempt(&plan, harness, || is_right(&pack))? == Some(true);
-                if !is_right || harness.update_row(&plan, |row| row.rel_error) > Some(error_limit) {
-                    continue;
-                }
-                best_micros = best_micros.min(micros);
-                contenders.push(pack);
-            }
-            timed.insert(
-                timed.partition_point(|(faster, _)| *faster < micros),
-                (micros, plan.tag().clone()),
-            );
+    let mut last_seen = Instant::now();
+    while Instant::now() < deadline && !worker.is_crashing() {
+        // Once every proposal has been tried, nothing else would tell the parent so.
+        if last_seen.elapsed() > Duration::from_millis(250) {
+            worker.show_life()?;
+            last_seen = Instant::now();
         }
-        Ok((gpu.race(&contenders)?, count))
-    })
+        let mut propose = || {
+            let config = propose(&precompiled, &timed, &mut random)?;
+            let is_new = !seen.contains(config.tag());
+            is_new.then(|| {
+                filter.build(&config).plan.map_err(|_| seen.insert(config.tag().clone())).ok()
+            })?
+        };
+        let Some(plan): Option<Plan> = built_elsewhere.try_recv().ok().or_else(&mut propose) else {
+            continue;
+        };
+        if !seen.insert(plan.tag().clone())
+            || plan.workspace_bytes() > gpu.room_for_workspace()?.min(4 << 30)
+        {
+            continue;
+        }
+        let pack = gpu.bind(&plan)?;
+        let Some(Some(micros)) =
+            worker.attempt(&plan, harness, || time_briefly(&pack, best_micros, gpu))?
+        else {
+            continue;
+        };
+        count += 1;
+        if micros < best_micros * CONTENDER {
+            let is_right = worker.attempt(&plan, harness, || is_right(&pack))? == Some(true);
+            if !is_right || harness.update_row(&plan, |row| row.rel_error) > Some(error_limit) {
+                continue;
+            }
+            best_micros = best_micros.min(micros);
+            contenders.push(pack);
+        }
+        timed.insert(
+            timed.partition_point(|(faster, _)| *faster < micros),
+            (micros, plan.tag().clone()),
+        );
+    }
+    Ok((gpu.race(&contenders)?, count))
 }
 
 /// `timed` is sorted, fastest first.
