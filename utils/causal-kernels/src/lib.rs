@@ -111,8 +111,7 @@ impl Kernels<Conv1d> {
         gradients: Gradients,
     ) -> Result<()> {
         let (Inputs { x, w, b }, Conv1d { sizes, width, .. }) = (inputs, self.problem);
-        self.problem.validate()?;
-        let sums = [(&to.dw, sizes.dim * width), (&to.db, sizes.dim)];
+        let sums = [(&to.dw, sizes.dim.saturating_mul(width)), (&to.db, sizes.dim)];
         let pass = self.pass(Schedule::conv1d, Direction::Backward, &sums)?;
         pass.require_aligned(&[("x", x), ("w", w), ("b", b), ("dy", dy), ("dx", &to.dx)])?;
         self.problem.prepare_backward(&self.gpu, inputs, dy, to, gradients)?;
@@ -142,10 +141,9 @@ impl Kernels<B2b> {
     ) -> Result<()> {
         let B2bInputs { x, w_proj, w_mixer, skip } = inputs;
         let B2b { sizes: Sizes { dim, .. }, proj_width, mixer_width } = self.problem;
-        self.problem.validate()?;
         let sums = [
-            (&to.dw_proj, 3 * dim * proj_width),
-            (&to.dw_mixer, dim * mixer_width),
+            (&to.dw_proj, dim.saturating_mul(proj_width).saturating_mul(3)),
+            (&to.dw_mixer, dim.saturating_mul(mixer_width)),
             (&to.dskip, dim),
         ];
         let pass = self.pass(Schedule::b2b, Direction::Backward, &sums)?;

@@ -67,7 +67,7 @@ pub use error::{Error, Result};
 pub use filter::{Candidate, Candidates, PlanFilter, Rejection};
 pub use find::{Sampling, Timed, find};
 pub use graph::{Conv, ConvMode, Graph, GraphBuilder, Pointwise, Tensor, TensorInfo, TensorRole};
-pub use install::{InstallError, mapped_libraries};
+pub use install::{InstallError, companion_folders, mapped_libraries};
 pub use library::Cudnn;
 pub use named::{BehaviorNote, KnobType, NumericalNote, Status};
 pub use pack::{Binding, TensorId, VariantPack};

@@ -67,12 +67,8 @@ pub fn folders() -> impl Iterator<Item = Location> {
 
 /// Where cuBLASLt and NVRTC may be, when they are neither beside cuDNN nor on the loader's path.
 pub fn companion_folders() -> Vec<PathBuf> {
-    let beside = |Location { folder, .. }| {
-        [".", "../../cu13/lib", "../../cublas/lib", "../../cuda_nvrtc/lib"]
-            .map(|relative| folder.join(relative))
-    };
     folders()
-        .flat_map(beside)
+        .flat_map(|location| cudnn::companion_folders(&location.folder))
         .chain(cudnn::causal::toolkits().map(|toolkit| toolkit.join("lib64")))
         .collect()
 }

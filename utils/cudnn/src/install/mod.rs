@@ -27,9 +27,11 @@ const PARTS: [(&str, u32); 8] = [
     ("ext", 92200),
 ];
 
-/// Where wheels and toolkits keep cuBLASLt and NVRTC, relative to cuDNN's library folder.
-const COMPANION_FOLDERS: [&str; 4] =
-    [".", "../../cu13/lib", "../../cublas/lib", "../../cuda_nvrtc/lib"];
+/// Where wheels and toolkits keep cuBLASLt and NVRTC, given cuDNN's library folder.
+pub fn companion_folders(folder: &Path) -> Vec<PathBuf> {
+    let places = [".", "../../cu13/lib", "../../cublas/lib", "../../cuda_nvrtc/lib"];
+    places.map(|relative| folder.join(relative)).into()
+}
 
 pub(crate) struct Loaded {
     pub api: Api,
@@ -124,7 +126,7 @@ fn open_companion(
         let whole = shared_object::check(&file).map_err(|error| error.to_string());
         Some(whole.and_then(|()| shared_object::open(&file)).map(|_| file))
     };
-    open_in(COMPANION_FOLDERS.map(|relative| folder.join(relative)).into()).unwrap_or_else(|| {
+    open_in(companion_folders(folder)).unwrap_or_else(|| {
         let by_name = shared_object::open(name.as_ref()).map(|_| PathBuf::from(name));
         by_name.or_else(|detail| open_in(elsewhere()).unwrap_or(Err(detail)))
     })
