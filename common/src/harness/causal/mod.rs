@@ -1,6 +1,7 @@
 //! What the two causal lessons share: flags, the choice of provider, and shapes in the libraries' terms.
 
 mod benchmark;
+mod chains;
 mod exercise;
 
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use cudnn::causal::{self, B2b, Calls, Conv1d, Element, Sizes};
 use indicatif::ProgressBar;
 use itertools::Itertools;
 
+pub use self::chains::Chains;
 pub use self::exercise::{Case, Passes, Row, print_rows};
 use super::device::finding::{Finding, Severity};
 use super::stop::Stop;

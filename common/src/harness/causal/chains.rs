@@ -1,0 +1,152 @@
+//! The `graph` provider: a lesson's three convolutions, with the bias, SiLU and sums around them.
+//!
+//! Graphs pass tensors to each other by name.
+
+use anyhow::Result;
+use cudnn::Layout::{ChannelsFirst, ChannelsLast};
+use cudnn::causal::Gradients;
+use cudnn::{Conv, DataType, Graph, GraphBuilder, Plan, Pointwise, TensorSpec, VariantPack};
+
+use super::{Passes, Provider};
+use crate::host::causal::Causal;
+use crate::{Activation, Bench, Harness, Layout};
+
+type Named = (&'static str, TensorSpec);
+
+/// Each step is known by the tensor that it writes. Only channels-first has `row_b`.
+const FORWARD: &[&str] = &["row_b", "sum", "y"];
+const BACK_THROUGH_SILU: &[&str] = &["row_b", "sum", "dsum"];
+const BACKWARD: &[&str] = &["dx", "dw_now", "db_now", "dw", "db"];
+
+/// The plans of each pass, in the order that they run.
+pub struct Chains {
+    forward: Vec<Plan>,
+    backward: Vec<Plan>,
+}
+
+impl Chains {
+    /// `convolutions` write `sum`, `dx` and `dw_now`, from [`Causal::graph_operands`].
+    pub fn plan(
+        causal: &Causal,
+        convolutions: [GraphBuilder; 3],
+        harness: &Harness,
+    ) -> Result<Chains> {
+        let mut graphs = convolutions.to_vec();
+        // Pointwise graphs are compiled at run time, which a profile cannot do.
+        if harness.target().handle().is_some() {
+            graphs.extend(causal.bias_and_activation());
+            graphs.extend(causal.weight_gradients());
+        }
+        let plans = harness.first_plans(&graphs)?;
+        let writer = |name: &&str| {
+            plans.iter().find(|plan| plan.graph().tensors().last().is_some_and(|t| t.name == *name))
+        };
+        let chain = |steps: &[&str]| steps.iter().filter_map(writer).cloned().collect();
+        let first_steps = if causal.is_silu() { BACK_THROUGH_SILU } else { &[] };
+        Ok(Chains { forward: chain(FORWARD), backward: chain(&[first_steps, BACKWARD].concat()) })
+    }
+
+    /// Checks and times both passes.
+    pub fn exercise(&self, causal: &Causal, gpu: &Bench) -> Result<()> {
+        gpu.relayout(&["w", "dw"], Layout::Nchw)?;
+        gpu.add_ones("ones", causal.sequence.dtype, causal.conv1d().sizes.elements())?;
+        let packs = gpu.bind_each(&[&self.forward[..], &self.backward].concat())?;
+        let (forward, backward) = packs.split_at(self.forward.len());
+        let run =
+            |packs: &[VariantPack]| packs.iter().try_for_each(|pack| pack.execute(gpu.handle()));
+        let totals = [gpu.buffers(["dw", "dw_before"])?, gpu.buffers(["db", "db_before"])?];
+        let passes = Passes {
+            provider: Provider::Graph,
+            forward: &|| run(forward),
+            // A plan cannot write a buffer that it reads, so the old totals are copied aside.
+            backward: &|gradients| {
+                for [total, before] in &totals {
+                    match gradients {
+                        Gradients::Accumulate => before.copy_from(total)?,
+                        Gradients::Overwrite => before.fill(0)?,
+                    }
+                }
+                run(backward)
+            },
+            packs: [forward, backward],
+        };
+        gpu.exercise(causal.into(), passes)
+    }
+}
+
+impl Causal {
+    /// x, w, and the gradient before the activation, as images of height 1.
+    pub fn graph_operands(&self) -> [Named; 3] {
+        let dsum = if self.is_silu() { "dsum" } else { "dy" };
+        let w = self.named("w", &[self.sequence.dim, 1, 1, self.width]);
+        [self.rows("x"), w, self.rows(dsum)]
+    }
+
+    fn is_silu(&self) -> bool {
+        self.activation == Activation::Swish
+    }
+
+    /// With one channel both layouts are the same memory, and only channels-first always plans.
+    fn is_channels_last(&self) -> bool {
+        self.layout == Layout::Nhwc && self.sequence.dim > 1
+    }
+
+    fn named(&self, name: &'static str, dims: &[u64]) -> Named {
+        let layout = if self.is_channels_last() { ChannelsLast } else { ChannelsFirst };
+        (name, TensorSpec::new(self.sequence.dtype.into(), dims, layout))
+    }
+
+    fn rows(&self, name: &'static str) -> Named {
+        let [batch, dim, len] = self.sequence.dims();
+        self.named(name, &[batch, dim, 1, len])
+    }
+
+    /// The graphs that write `y`, and `dsum` and `row_b` where they are needed.
+    fn bias_and_activation(&self) -> Vec<GraphBuilder> {
+        let ([batch, dim, len], mut graphs) = (self.sequence.dims(), Vec::new());
+        let [sum, dy, b] = if self.is_channels_last() {
+            [self.rows("sum"), self.rows("dy"), self.named("b", &[1, dim, 1, 1])]
+        } else {
+            // Channels first, pointwise engines take only a matrix, so each row gets its own bias.
+            let ones = self.named("ones", &[batch, dim, 1, 1]);
+            let b = self.named("b", &[dim, 1, 1, 1]);
+            graphs.push(Graph::function("row_b", [&ones, &b], |g, [ones, b]| {
+                g.conv_fprop(ones, b, Conv::new(2))
+            }));
+            let matrix = |name, columns| self.named(name, &[1, batch * dim, columns]);
+            [matrix("sum", len), matrix("dy", len), matrix("row_b", 1)]
+        };
+        graphs.push(Graph::function("y", [&sum, &b], |g, operands| {
+            let t = g.pointwise(Pointwise::Add, &operands);
+            if self.is_silu() { g.pointwise(Pointwise::Swish, &[t]) } else { t }
+        }));
+        if self.is_silu() {
+            graphs.push(Graph::function("dsum", [&sum, &b, &dy], |g, [sum, b, dy]| {
+                let t = g.pointwise(Pointwise::Add, &[sum, b]);
+                g.pointwise(Pointwise::SwishBackward, &[dy, t])
+            }));
+        }
+        graphs
+    }
+
+    /// The graphs that write `db_now`, `dw` and `db`.
+    fn weight_gradients(&self) -> [GraphBuilder; 3] {
+        let ([.., dsum], dim) = (self.graph_operands(), self.sequence.dim);
+        // A bias is a filter of one tap, on an input of ones.
+        let db_now = Graph::function("db_now", [&self.rows("ones"), &dsum], |g, [ones, dsum]| {
+            g.conv_wgrad(ones, dsum, Conv::new(2), &[dim, 1, 1, 1])
+        });
+        [db_now, self.accumulation("dw", dim * self.width), self.accumulation("db", dim)]
+    }
+
+    /// wgrad overwrites, so adding its result to an f32 total is a graph too.
+    fn accumulation(&self, total: &str, count: u64) -> GraphBuilder {
+        // A lone element plans only as a matrix.
+        let dims: &[u64] = if count > 1 { &[1, count, 1, 1] } else { &[1, 1, 1] };
+        let operands = [("before", DataType::F32), ("now", self.sequence.dtype.into())];
+        let [before, now] = operands.map(|(when, dtype)| {
+            (format!("{total}_{when}"), TensorSpec::new(dtype, dims, ChannelsLast))
+        });
+        Graph::function(total, [&before, &now], |g, both| g.pointwise(Pointwise::Add, &both))
+    }
+}
