@@ -54,6 +54,9 @@ pub struct Flags {
     /// Leave out plans that round f32 inputs to TF32
     #[arg(long, help_heading = "Plan filters")]
     pub no_tf32: bool,
+    /// Compile a plan only where cuDNN offers no other, and never for a comparison
+    #[arg(long, help_heading = "Plan filters")]
+    pub avoid_compiling: bool,
     /// Leave out plans that need more workspace, such as 256MiB
     #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true, help_heading = "Plan filters")]
     pub max_workspace: Option<u64>,
@@ -98,6 +101,9 @@ impl Flags {
         }
         if self.no_tf32 {
             filter = filter.without_tf32();
+        }
+        if self.avoid_compiling {
+            filter = filter.avoid_compiling();
         }
         if let Some(bytes) = self.max_workspace {
             filter = filter.max_workspace(bytes);

@@ -94,6 +94,7 @@ impl Shared {
 /// A lesson's link to the device, its data and the report.
 pub struct Harness {
     shared: Rc<Shared>,
+    filter: PlanFilter,
     workload: Arc<dyn Workload>,
     reference: Rc<OnceCell<Reference>>,
     section: RefCell<Section>,
@@ -115,8 +116,13 @@ impl Harness {
 
     fn on(shared: Rc<Shared>, workload: Arc<dyn Workload>, is_main: bool) -> Harness {
         let section = Section { problem: workload.json(), ..Section::default() }.into();
+        let mut filter = shared.filter.clone();
+        if shared.flags.avoid_compiling && !is_main {
+            filter = filter.without_behavior(cudnn::BehaviorNote::RUNTIME_COMPILATION);
+        }
         Harness {
             shared,
+            filter,
             workload,
             reference: Rc::default(),
             section,
@@ -132,7 +138,7 @@ impl Harness {
 
     /// The plans that the flags and the errata accept.
     pub fn filter(&self) -> &PlanFilter {
-        &self.shared.filter
+        &self.filter
     }
 
     pub fn flags(&self) -> &Flags {

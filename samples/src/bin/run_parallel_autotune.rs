@@ -14,6 +14,7 @@ use common::{Activation, ConvLesson, Fused, Harness, Step, output, say};
 use cudnn::{
     Candidates, Graph, GraphBuilder, Heuristic, KernelCache, Lookup, PlanCache, Pointwise, Search,
 };
+use itertools::Itertools;
 use rayon::prelude::*;
 
 /// Build plans in parallel, tune, and cache by graph key and across shapes.
@@ -139,9 +140,8 @@ fn serve_changing_shapes(fused: &Fused, harness: &Harness) -> Result<()> {
                 let built = configs.iter().map(|config| {
                     harness.filter().build_with(config, |config| kernels.build(config))
                 });
-                let plan = harness
-                    .record(&graph, built.filter(|built| built.plan.is_ok()).take(1).collect())?
-                    .remove(0);
+                let until_one_builds = built.take_while_inclusive(|built| built.plan.is_err());
+                let plan = harness.record(&graph, until_one_builds.collect())?.remove(0);
                 say!("kernels  batch {batch} builds in {}", duration(plan.build_time()));
                 harness.on_gpu(|gpu| gpu.check_pack(&gpu.bind(&plan)?))
             },

@@ -117,6 +117,33 @@ fn on_gpu_a_tuned_winner_is_cached_plotted_and_never_slower() {
     );
 }
 
+/// On these, compiled engines with random knobs hang the GPU or keep the compiler busy for minutes.
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_tuning_keeps_clear_of_knobs_that_never_end() {
+    let problems = "--problem mb32ic128ih56oc128kh3sh2ph1 --problem mb1ic256ih14oc256kh3ph1";
+    let ran =
+        run(&format!("cudnn_profile --device 0 {problems} --op all --tune 2 --time-limit 20"))
+            .is("passed");
+    assert!(ran.column("results", "tuned_plans").iter().all(|count| count.as_u64() > Some(0)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_avoid_compiling_compiles_only_a_main_graph_that_has_no_other_plan() {
+    let compiled = |plans: &serde_json::Value| {
+        let is_compiled = |plan: &&serde_json::Value| {
+            plan["outcome"] == "passed" && plan["notes"].to_string().contains("RUNTIME_COMPILATION")
+        };
+        plans.as_array().unwrap().iter().filter(is_compiled).count()
+    };
+    for (lesson, count) in [("run_from_heuristics", 0), ("run_fused_epilogues", 1)] {
+        let ran = run(&format!("{lesson} --device 0 --avoid-compiling")).is("passed");
+        assert_eq!(compiled(&ran.json["plans"]), count, "{lesson}");
+        assert!(ran.column("comparisons", "plans").into_iter().all(|plans| compiled(plans) == 0));
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_a_saved_profile_plans_like_its_gpu() {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Run, Sandbox, run};
 
-/// `report STATUS OUTCOME MICROS EXIT` ends a child. `$2` is its GPU when it has no other flags.
+/// `report STATUS OUTCOME MICROS EXIT` ends a child.
 const REPORT: &str = r#"report() {
     echo '{"status": "'$1'", "reason": "why", "verified": 1, "provider": "'${PROVIDER:-cudnn}'", "chosen": "ConvFwd_eng'${ENGINE:-1}'",
            "time_us": '$3', "plans": [{"tag": "ConvFwd_eng1", "outcome": "'$2'"}]}'
@@ -66,6 +66,17 @@ fn a_good_machine_passes_with_its_identity_in_both_reports() {
 }
 
 #[test]
+fn only_the_quick_level_avoids_compiling() {
+    for (level, avoids) in [("quick", true), ("full", false)] {
+        let ran = Machine::new(1).smoke(&format!("--level {level} --only run_dp4a")).is("passed");
+        assert_eq!(
+            ran.json["results"][0]["command"].to_string().contains("--avoid-compiling"),
+            avoids
+        );
+    }
+}
+
+#[test]
 fn each_way_for_a_child_to_go_wrong_fails_it_and_the_rest_still_run() {
     for (body, reason) in [
         ("echo 'last <words> & \x1b[0m' >&2; kill -SEGV $$", "SIGSEGV"),
@@ -97,7 +108,10 @@ fn each_way_for_a_child_to_go_wrong_fails_it_and_the_rest_still_run() {
 #[test]
 fn one_bad_and_one_slow_gpu_in_eight_are_singled_out() {
     let machine = Machine::new(8);
-    machine.child("run_dp4a", &format!("[ $2 = 5 ] && report failed incorrect 10 1; {PASS}"));
+    machine.child(
+        "run_dp4a",
+        &format!("case \"$*\" in *'--device 5'*) report failed incorrect 10 1;; esac; {PASS}"),
+    );
     machine.child(
         "cudnn_stress",
         &format!("case \"$*\" in *'--device 2'*) report passed passed 12.5 0;; esac; {PASS}"),

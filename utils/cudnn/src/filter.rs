@@ -4,7 +4,8 @@ use itertools::Itertools;
 
 use crate::errata::{Errata, Subject};
 use crate::{
-    BehaviorNote, DataType, EngineConfig, Error, Graph, Notes, NumericalNote, Plan, PlanTag,
+    BehaviorNote, DataType, EngineConfig, Error, Graph, Heuristic, Notes, NumericalNote, Plan,
+    PlanTag,
 };
 
 /// Why a config did not become a usable plan.
@@ -80,6 +81,7 @@ pub struct PlanFilter {
     numerical: BTreeSet<NumericalNote>,
     behavior: BTreeSet<BehaviorNote>,
     no_tf32: bool,
+    avoid_compiling: bool,
     max_workspace: Option<u64>,
     errata: Errata,
 }
@@ -105,6 +107,11 @@ impl PlanFilter {
     /// Rejects engines that would round f32 inputs to TF32 or less. Other types are unaffected.
     pub fn without_tf32(self) -> Self {
         PlanFilter { no_tf32: true, ..self }
+    }
+
+    /// Rejects run-time compiled engines, unless the heuristics offer the graph no other plan.
+    pub fn avoid_compiling(self) -> Self {
+        PlanFilter { avoid_compiling: true, ..self }
     }
 
     /// Rejects plans that need more workspace. Of two limits the lower holds.
@@ -175,6 +182,11 @@ impl PlanFilter {
         if let Some(note) = excluded.into_iter().next() {
             return Err(Rejection::Filtered(format!("has the note {note}")));
         }
+        if self.avoid_compiling && notes.compiles_at_run_time() && self.has_precompiled(graph) {
+            return Err(Rejection::Filtered(
+                "would be compiled, and a precompiled plan exists".into(),
+            ));
+        }
         let is_f32 = graph.tensors().first().is_some_and(|t| t.spec.dtype() == DataType::F32);
         let rounds = [NumericalNote::TENSOR_CORE, NumericalNote::DOWN_CONVERT_INPUTS];
         match rounds.into_iter().find(|&note| self.no_tf32 && is_f32 && notes.has(note)) {
@@ -183,14 +195,22 @@ impl PlanFilter {
         }
     }
 
+    fn has_precompiled(&self, graph: &Graph) -> bool {
+        let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback]).unwrap_or_default();
+        let mut precompiled =
+            configs.iter().filter(|config| !config.notes().compiles_at_run_time());
+        precompiled.any(|config| self.build(config).plan.is_ok())
+    }
+
     /// The part of a cache key that stands for this filter. Errata are applied to each hit instead.
     pub(crate) fn key(&self) -> String {
         format!(
-            "numerical={} behavior={} tf32={} workspace={}",
+            "numerical={} behavior={} tf32={} workspace={}{}",
             self.numerical.iter().map(|note| note.0).join(","),
             self.behavior.iter().map(|note| note.0).join(","),
             !self.no_tf32,
             self.max_workspace.map_or("any".to_owned(), |bytes| bytes.to_string()),
+            if self.avoid_compiling { " avoid_compiling" } else { "" },
         )
     }
 }

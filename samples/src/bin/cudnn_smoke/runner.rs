@@ -13,6 +13,7 @@ use common::harness::device::Device;
 use common::harness::report::Status;
 use common::output;
 use indicatif::ProgressBar;
+use itertools::Itertools;
 
 use crate::result::TaskResult;
 use crate::tasks::{Sharing, Task};
@@ -45,7 +46,12 @@ impl Runner {
             let belongs = move |(_, task): &(usize, &Task)| {
                 sharing == if is_exclusive { Sharing::Alone } else { task.sharing }
             };
-            Mutex::new(tasks.iter().enumerate().filter(belongs))
+            let mut queue = tasks.iter().enumerate().filter(belongs).collect_vec();
+            // Later tasks take longer, and a long one at the end would run with no other beside it.
+            if sharing == Sharing::Shared {
+                queue.reverse();
+            }
+            Mutex::new(queue.into_iter())
         };
         let [beside, shared, alone] = [Sharing::Beside, Sharing::Shared, Sharing::Alone].map(queue);
         let (results, gate) = (Mutex::new(Vec::new()), Mutex::new(()));

@@ -92,11 +92,13 @@ pub fn tasks(level: Level, soak: Option<Duration>, has_causal_calls: bool) -> Ve
             _ => Sharing::Shared,
         };
         let required_from = if lesson.is_required { 75 } else { u32::MAX };
-        let arguments = if lesson.name == "run_from_heuristics" { "--no-cache" } else { "" };
+        let no_cache = if lesson.name == "run_from_heuristics" { "--no-cache" } else { "" };
+        // Compiling plans that have a precompiled rival would be two fifths of the quick level.
+        let brief = if level == Level::Quick { "--avoid-compiling" } else { "" };
         tasks.push(Task {
             sharing,
             required_from,
-            ..Task::new(lesson.name, lesson.name, arguments)
+            ..Task::new(lesson.name, lesson.name, &format!("{no_cache} {brief}"))
         });
     }
     // 25,088 pixels by 256 channels give every SM of any GPU several tiles.
