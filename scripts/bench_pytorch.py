@@ -5,15 +5,18 @@
 
 Both use PyTorch's cuDNN, GPU 0, f16, channels last and random data. Both replay a CUDA graph of
 about 300 µs between CUDA events, behind one untimed replay, and take the median of 30 samples.
-It takes a few minutes. The profiler's progress goes to stderr, and the table to stdout.
+It needs PyTorch 2.9 or newer, and two minutes.
+The profiler's progress goes to stderr, and the table to stdout.
 """
 
 import argparse
+import ctypes
 import json
 import math
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,29 +28,41 @@ Json = dict[str, Any]
 SAMPLE_MICROS = 300.0
 MAX_REPEATS = 16
 SAMPLES = 30
+REST_SECONDS = 0.1
 
 
-def between_events(work: Callable[[], object]) -> float:
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    work()
-    stop.record()
-    stop.synchronize()
-    return float(start.elapsed_time(stop)) * 1e3
-
-
-def median_micros(work: Callable[[], object]) -> float:
-    work()  # Benchmark mode searches during the first call.
-    repeats = min(math.ceil(SAMPLE_MICROS / between_events(work)), MAX_REPEATS)
+def graph_timer(work: Callable[[], object], repeats: int) -> Callable[[], float]:
+    """Captures `repeats` calls. The function returned gives one sample, in µs for each call."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(repeats):
             work()
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    driver, stream = ctypes.CDLL("libcuda.so.1"), torch.cuda.current_stream().cuda_stream
+
+    # Through the driver, like ours, so that nothing but the graph lies between the events.
+    def launch() -> None:
+        handles = map(ctypes.c_void_p, (graph.raw_cuda_graph_exec(), stream))
+        if status := driver.cuGraphLaunch(*handles):
+            raise RuntimeError(f"cuGraphLaunch gave error {status}")
 
     def sample() -> float:
-        graph.replay()
-        return between_events(graph.replay) / repeats
+        launch()
+        start.record()
+        launch()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) * 1e3 / repeats
 
+    return sample
+
+
+def median_micros(work: Callable[[], object]) -> float:
+    work()  # Benchmark mode searches during the first call.
+    # A plain call would count Python's time, and leave too few repeats to hide a graph's launch.
+    rough = graph_timer(work, MAX_REPEATS)()
+    sample = graph_timer(work, min(math.ceil(SAMPLE_MICROS / rough), MAX_REPEATS))
+    time.sleep(REST_SECONDS)
     return statistics.median(sample() for _ in range(SAMPLES))
 
 

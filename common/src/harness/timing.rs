@@ -31,6 +31,11 @@ impl Timing {
     }
 }
 
+/// Lets the GPU idle, so that the next figure does not depend on the load that came before it.
+pub fn rest() {
+    std::thread::sleep(std::time::Duration::from_millis(100));
+}
+
 /// Samples each run once per round, so that a change of clock speed affects all alike.
 pub fn interleaved(gpu: &Gpu, runs: &[Run], rounds: usize) -> cudnn::Result<Vec<Timing>> {
     let timers = runs.iter().map(|run| Timer::new(gpu, *run)).collect::<Result<Vec<_>, _>>()?;

@@ -193,6 +193,7 @@ fn run(
         (best, _) = tune::search(worker, budget, best, is_right, gpu, harness)?;
     }
     harness.choose(best.plan());
+    timing::rest();
     let times = timing::interleaved(
         gpu.device(),
         &[&|| best.execute(gpu.handle()), &|| whole(&best)],

@@ -152,6 +152,7 @@ impl Worker<'_> {
                     tune::search(self, budget, best, |pack| gpu.check_pack(pack), gpu, harness)?;
             }
 
+            timing::rest();
             let [first_time, best_time] =
                 gpu.time_all(&[first.clone(), best.clone()], 2 * timing::CAREFUL)?[..]
             else {
