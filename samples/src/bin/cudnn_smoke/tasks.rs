@@ -101,10 +101,10 @@ pub fn tasks(level: Level, soak: Option<Duration>, has_causal_calls: bool) -> Ve
             ..Task::new(lesson.name, lesson.name, &format!("{no_cache} {brief}"))
         });
     }
-    // 25,088 pixels by 256 channels give every SM of any GPU several tiles.
+    // Each of an H100's SMs gets a dozen tiles. With three each, healthy cards differ by 20%.
     tasks.push(Task {
         sharing: Sharing::Alone,
-        ..Task::new(LOAD, STRESS, "--first --input 32,256,28,28 --filter 256,256,3,3 --pad 1")
+        ..Task::new(LOAD, STRESS, "--first --input 128,64,28,28 --filter 256,64,3,3 --pad 1")
     });
 
     if level == Level::Full {
