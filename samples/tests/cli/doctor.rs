@@ -132,6 +132,27 @@ fn a_driver_that_crashes_does_not_take_the_doctor_with_it() {
 }
 
 #[test]
+#[ignore = "needs cuDNN"]
+fn the_probe_that_only_loads_cudnn_sees_no_gpu() {
+    let sandbox = install(&[]);
+    compile_driver(
+        &sandbox,
+        r#"#include <stdio.h>
+        #include <stdlib.h>
+        int cuInit(unsigned f) { return 46; }
+        int cuDriverGetVersion(int *v) { *v = 13000; return 0; }
+        __attribute__((constructor)) static void tell(void) {
+            if (!getenv("CUDNN_SAMPLES_PROBE_LOAD")) return;
+            FILE *file = fopen("visible", "w");
+            fprintf(file, "[%s]", getenv("CUDA_VISIBLE_DEVICES"));
+            fclose(file);
+        }"#,
+    );
+    examine(&sandbox, "cudnn_doctor --cudnn lib").is("unavailable");
+    assert_eq!(sandbox.read("visible"), "[]");
+}
+
+#[test]
 fn a_named_folder_is_final_even_if_empty_or_of_cudnn_8() {
     let sandbox = Sandbox::new();
     sandbox.write("lib/readme", "");

@@ -117,7 +117,7 @@ fn on_gpu_a_tuned_winner_is_cached_plotted_and_never_slower() {
     );
 }
 
-/// On these, compiled engines with random knobs hang the GPU or keep the compiler busy for minutes.
+/// On these, compiled engines with random knobs hang the GPU or compile for over a minute.
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_tuning_keeps_clear_of_knobs_that_never_end() {

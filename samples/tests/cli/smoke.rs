@@ -161,6 +161,15 @@ fn an_exclusive_gpu_gets_one_process_at_a_time() {
 }
 
 #[test]
+fn the_lesson_with_two_processes_has_the_gpu_to_itself() {
+    let machine = Machine::new(1);
+    for name in ["run_dp4a", "run_serialized_plan"] {
+        machine.child(name, &format!("mkdir held || exit 9; sleep 0.5; rmdir held; {PASS}"));
+    }
+    machine.smoke("--only run_dp4a,run_serialized_plan").is("passed");
+}
+
+#[test]
 fn children_get_a_private_cache_and_no_stray_errata() {
     let machine = Machine::new(1);
     machine.child(

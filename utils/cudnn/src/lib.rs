@@ -11,8 +11,8 @@
 //! ```no_run
 //! use cudnn::{Conv, Cudnn, DataType, Graph, Handle, Heuristic, Layout, PlanFilter, TensorSpec};
 //!
-//! let cudnn = Cudnn::open("/usr/lib/x86_64-linux-gnu".as_ref())?;
 //! let gpu = gpu::Driver::load()?.open(0)?;
+//! let cudnn = Cudnn::open("/usr/lib/x86_64-linux-gnu".as_ref())?;
 //! let handle = Handle::new(cudnn, &gpu)?;
 //!
 //! let half = |dims: &[u64]| TensorSpec::new(DataType::F16, dims, Layout::ChannelsLast);

@@ -22,6 +22,9 @@ impl Cudnn {
     /// Opens the cuDNN whose libraries are in `folder`, with its cuBLASLt and NVRTC.
     ///
     /// A missing, cut or mixed library is an [`InstallError`]. Opening the same folder again is free.
+    ///
+    /// cuDNN's version checks start CUDA on the calling thread's current GPU, or else on GPU 0. So
+    /// to leave GPU 0 alone, call [`gpu::Gpu::make_current`] first.
     pub fn open(folder: &Path) -> Result<Self, InstallError> {
         Self::open_with(folder, Vec::new)
     }

@@ -16,7 +16,14 @@ use crate::harness::child;
 const IDENTIFY: &str = "CUDNN_SAMPLES_IDENTIFY";
 
 /// A cold network file system can take this long to read cuDNN.
-pub const PROBE_LIMIT: Duration = Duration::from_secs(60);
+const PROBE_LIMIT: Duration = Duration::from_secs(60);
+
+/// Whether a child may see the GPUs. One that loads cuDNN would start CUDA on the first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Gpus {
+    Visible,
+    Hidden,
+}
 
 /// The install to use, or why there is none, and the installs that were passed over.
 pub struct Choice {
@@ -66,7 +73,7 @@ pub fn open(location: &Location) -> Result<Cudnn, Finding> {
 pub fn identify(location: &Location) -> Result<Build, Finding> {
     // A program that did not answer at its start would otherwise start itself without end.
     answer_parent();
-    ask_child(IDENTIFY, location.folder.as_os_str(), PROBE_LIMIT)
+    ask_child(IDENTIFY, location.folder.as_os_str(), Gpus::Visible)
         .unwrap_or_else(|how| Err(Finding::cudnn_crashed(&location.folder, how)))
 }
 
@@ -83,9 +90,13 @@ pub fn answer_parent() {
 pub fn ask_child<T: DeserializeOwned>(
     question: &str,
     subject: &OsStr,
-    limit: Duration,
+    gpus: Gpus,
 ) -> Result<T, String> {
-    let run = || child::run(Command::new(std::env::current_exe()?).env(question, subject), limit);
+    let hide = (gpus == Gpus::Hidden).then_some(("CUDA_VISIBLE_DEVICES", ""));
+    let run = || {
+        let mut command = Command::new(std::env::current_exe()?);
+        child::run(command.env(question, subject).envs(hide), PROBE_LIMIT)
+    };
     let finished = run().map_err(|error| format!("could not start: {error}"))?;
     // cuDNN may log to stdout too, so the answer is the last line.
     serde_json::from_str(finished.stdout.lines().last().unwrap_or_default()).map_err(|_| {

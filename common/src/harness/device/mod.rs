@@ -131,31 +131,33 @@ pub fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
     let version = driver.version().ok();
     // Tools such as compute-sanitizer load during this call, and crash at exit if cuDNN loads meanwhile.
     driver.start().ok();
-    // Making a context and loading cuDNN each take a good part of a second, so they overlap.
-    let (gpu, cudnn) = thread::scope(|scope| {
-        let loading = scope.spawn(|| {
-            let install::Choice { location, passed_over } = install::choose(flag, version);
-            let cudnn = install::open(&location?)?;
-            let too_old = version.and_then(|version| {
-                Finding::driver_too_old(version, cudnn.build(), cudnn.folder())
-            });
-            too_old.map_or(Ok((cudnn, passed_over)), Err)
-        });
+    // Making a context and searching for cuDNN each take a good part of a second, so they overlap.
+    let (gpu, install::Choice { location, passed_over }) = thread::scope(|scope| {
+        let search = scope.spawn(|| install::choose(flag, version));
         let gpu = driver.devices().map_err(driver_fault).and_then(|devices| match devices.len() {
             count if ordinal < count => driver
                 .open(ordinal)
-                .and_then(|gpu| gpu.release_stack().map(|()| gpu))
+                .and_then(|gpu| gpu.release_stack().and_then(|()| gpu.make_current()).map(|()| gpu))
                 .map_err(driver_fault),
             count => {
                 Err(Finding::no_device(&format!("it counts {count}, and --device is {ordinal}")))
             }
         });
-        (gpu, loading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        (gpu, search.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
-    let (gpu, (cudnn, passed_over)) = match cudnn {
-        Err(finding) if finding.code == "driver_too_old" => return Err(finding),
-        cudnn => (gpu?, cudnn?),
-    };
+    let too_old = |build, folder: &Path| Finding::driver_too_old(version?, build, folder);
+    // A driver that is too old explains whatever else it does wrong.
+    let gpu = gpu.map_err(|fault| match &location {
+        Ok(found) => {
+            let build = install::identify(found).ok();
+            build.and_then(|build| too_old(build, &found.folder)).unwrap_or(fault)
+        }
+        Err(finding) if finding.code == "driver_too_old" => finding.clone(),
+        Err(_) => fault,
+    })?;
+    // Loading starts CUDA on this thread's current GPU. On any other thread that would be GPU 0.
+    let cudnn = install::open(&location?)?;
+    too_old(cudnn.build(), cudnn.folder()).map_or(Ok(()), Err)?;
     let info = gpu.info();
     Finding::arch_unsupported(&info.name, info.arch, cudnn.build().newest_arch)
         .map_or(Ok(()), Err)?;

@@ -6,7 +6,7 @@ use std::path::Path;
 use common::Problem;
 use common::harness::checkup::{DriverInfo, GpuInfo};
 use common::harness::device::finding::Finding;
-use common::harness::device::install::{self, PROBE_LIMIT};
+use common::harness::device::install::{self, Gpus};
 use common::harness::device::search::Location;
 use common::harness::device::{self, PROFILES};
 use common::harness::report::cuda_libraries;
@@ -50,7 +50,7 @@ pub fn answer_parent() {
 }
 
 pub fn driver() -> DriverAnswer {
-    install::ask_child(DRIVER, "".as_ref(), PROBE_LIMIT).unwrap_or_else(|how| {
+    install::ask_child(DRIVER, "".as_ref(), Gpus::Visible).unwrap_or_else(|how| {
         let finding = Finding::error(
             "driver_error",
             format!("starting the driver {how}"),
@@ -62,11 +62,8 @@ pub fn driver() -> DriverAnswer {
 
 /// Loads an install. With `plan`, also asks it for a plan, which calls the driver if there is one.
 pub fn cudnn(location: &Location, plan: bool) -> Answer {
-    let answer = install::ask_child(
-        if plan { PLAN } else { LOAD },
-        location.folder.as_os_str(),
-        PROBE_LIMIT,
-    );
+    let (question, gpus) = if plan { (PLAN, Gpus::Visible) } else { (LOAD, Gpus::Hidden) };
+    let answer = install::ask_child(question, location.folder.as_os_str(), gpus);
     answer.unwrap_or_else(|how| Answer {
         findings: vec![Finding::cudnn_crashed(&location.folder, how)],
         ..Answer::default()
@@ -75,14 +72,15 @@ pub fn cudnn(location: &Location, plan: bool) -> Answer {
 
 pub fn gpu(index: usize, location: &Location) -> Answer {
     let subject = format!("{index} {}", location.folder.display());
-    let mut answer = install::ask_child(GPU, subject.as_ref(), PROBE_LIMIT).unwrap_or_else(|how| {
-        let finding = Finding::error(
-            "gpu_error",
-            format!("opening GPU {index} {how}"),
-            "Look for Xid lines in dmesg.",
-        );
-        Answer { findings: vec![finding], ..Answer::default() }
-    });
+    let mut answer =
+        install::ask_child(GPU, subject.as_ref(), Gpus::Visible).unwrap_or_else(|how| {
+            let finding = Finding::error(
+                "gpu_error",
+                format!("opening GPU {index} {how}"),
+                "Look for Xid lines in dmesg.",
+            );
+            Answer { findings: vec![finding], ..Answer::default() }
+        });
     answer.findings.iter_mut().for_each(|finding| finding.gpu = Some(index));
     answer
 }

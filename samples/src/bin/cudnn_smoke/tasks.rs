@@ -49,7 +49,7 @@ pub enum Sharing {
     /// It may wait for cuDNN's compiler for half a minute, so it runs beside the others.
     Beside,
     Shared,
-    /// It is timed, so nothing else runs meanwhile.
+    /// It is timed, or needs memory for two contexts, so nothing else runs meanwhile.
     Alone,
 }
 
@@ -89,6 +89,7 @@ pub fn tasks(level: Level, soak: Option<Duration>, has_causal_calls: bool) -> Ve
     for lesson in LESSONS {
         let sharing = match lesson.name {
             "run_causal_conv1d" | "run_b2b_causal_conv1d" if has_causal_calls => Sharing::Beside,
+            "run_serialized_plan" => Sharing::Alone,
             _ => Sharing::Shared,
         };
         let required_from = if lesson.is_required { 75 } else { u32::MAX };
