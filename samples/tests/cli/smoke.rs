@@ -42,6 +42,13 @@ impl Machine {
         self.0.script(&format!("bin/{name}"), &format!("{REPORT}\n{body}"));
     }
 
+    fn assert_never_together(&self, names: [&str; 2]) {
+        for name in names {
+            self.child(name, &format!("mkdir held || exit 9; sleep 0.5; rmdir held; {PASS}"));
+        }
+        self.smoke(&format!("--only {}", names.join(","))).is("passed");
+    }
+
     fn smoke(&self, flags: &str) -> Run {
         self.0.run(&format!("cudnn_smoke --bin-dir bin {flags}"))
     }
@@ -154,19 +161,12 @@ fn the_verdict_tells_of_gpus_that_cuda_does_not_see() {
 #[test]
 fn an_exclusive_gpu_gets_one_process_at_a_time() {
     let machine = Machine::with(1, |checkup| checkup["gpus"][0]["exclusive"] = true.into());
-    for name in ["run_dp4a", "run_imma"] {
-        machine.child(name, &format!("mkdir held || exit 9; sleep 0.5; rmdir held; {PASS}"));
-    }
-    machine.smoke(TWO).is("passed");
+    machine.assert_never_together(["run_dp4a", "run_imma"]);
 }
 
 #[test]
 fn the_lesson_with_two_processes_has_the_gpu_to_itself() {
-    let machine = Machine::new(1);
-    for name in ["run_dp4a", "run_serialized_plan"] {
-        machine.child(name, &format!("mkdir held || exit 9; sleep 0.5; rmdir held; {PASS}"));
-    }
-    machine.smoke("--only run_dp4a,run_serialized_plan").is("passed");
+    Machine::new(1).assert_never_together(["run_dp4a", "run_serialized_plan"]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::{fmt, fs, thread};
 
 use anyhow::Result;
 use cudnn::{DeviceProfile, Handle, Target};
-use gpu::Driver;
+use gpu::{Driver, Gpu};
 
 use self::finding::{Finding, Severity};
 use crate::Invalid;
@@ -125,24 +125,24 @@ fn open_profile(device: &Device, flag: Option<&Path>, json: &str) -> Result<Plac
     Ok(place(device.clone(), profile.into(), passed_over))
 }
 
-pub fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
+fn open_context(driver: Driver, ordinal: usize) -> Result<Gpu, Finding> {
     let driver_fault = |error: gpu::Error| Finding::of_driver(&error);
-    let driver = Driver::load().map_err(driver_fault)?;
+    let count = driver.devices().map_err(driver_fault)?.len();
+    if ordinal >= count {
+        return Err(Finding::no_device(&format!("it counts {count}, and --device is {ordinal}")));
+    }
+    let gpu = driver.open(ordinal).map_err(driver_fault)?;
+    gpu.release_stack().and_then(|()| gpu.make_current()).map_err(driver_fault)?;
+    Ok(gpu)
+}
+
+pub fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
+    let driver = Driver::load().map_err(|error| Finding::of_driver(&error))?;
     let version = driver.version().ok();
-    // Tools such as compute-sanitizer load during this call, and crash at exit if cuDNN loads meanwhile.
-    driver.start().ok();
     // Making a context and searching for cuDNN each take a good part of a second, so they overlap.
     let (gpu, install::Choice { location, passed_over }) = thread::scope(|scope| {
         let search = scope.spawn(|| install::choose(flag, version));
-        let gpu = driver.devices().map_err(driver_fault).and_then(|devices| match devices.len() {
-            count if ordinal < count => driver
-                .open(ordinal)
-                .and_then(|gpu| gpu.release_stack().and_then(|()| gpu.make_current()).map(|()| gpu))
-                .map_err(driver_fault),
-            count => {
-                Err(Finding::no_device(&format!("it counts {count}, and --device is {ordinal}")))
-            }
-        });
+        let gpu = open_context(driver, ordinal);
         (gpu, search.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
     let too_old = |build, folder: &Path| Finding::driver_too_old(version?, build, folder);
@@ -156,6 +156,7 @@ pub fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
         Err(_) => fault,
     })?;
     // Loading starts CUDA on this thread's current GPU. On any other thread that would be GPU 0.
+    // And compute-sanitizer crashes at exit if cuDNN loads while the driver starts.
     let cudnn = install::open(&location?)?;
     too_old(cudnn.build(), cudnn.folder()).map_or(Ok(()), Err)?;
     let info = gpu.info();
