@@ -5,7 +5,7 @@
 
 Both use PyTorch's cuDNN, GPU 0, f16, channels last and random data. Both replay a CUDA graph of
 about 300 µs between CUDA events, behind one untimed replay, and take the median of 30 samples.
-It needs PyTorch 2.9 or newer, and two minutes.
+It takes two minutes, and needs a PyTorch with `CUDAGraph.raw_cuda_graph_exec`, such as 2.11.
 The profiler's progress goes to stderr, and the table to stdout.
 """
 

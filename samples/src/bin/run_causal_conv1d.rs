@@ -51,6 +51,7 @@ fn lesson(args: &Args, causal: &Causal, harness: &Harness) -> Result<()> {
         args.flags.bench_conv1d(harness, &calls, run)?;
     } else {
         let providers = args.flags.providers(harness, calls.as_ref().err(), true)?;
+        // Each graph takes the heuristics' first plan, and a pass executes its plans in turn.
         let chains = providers
             .contains(&Provider::Graph)
             .then(|| Chains::plan(causal, depthwise(causal), harness))

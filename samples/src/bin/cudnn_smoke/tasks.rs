@@ -94,7 +94,7 @@ pub fn tasks(level: Level, soak: Option<Duration>, has_causal_calls: bool) -> Ve
         };
         let required_from = if lesson.is_required { 75 } else { u32::MAX };
         let no_cache = if lesson.name == "run_from_heuristics" { "--no-cache" } else { "" };
-        // Compiling plans that have a precompiled rival would be two fifths of the quick level.
+        // Compiling plans that have a precompiled rival would take the quick level past its 15 s.
         let brief = if level == Level::Quick { "--avoid-compiling" } else { "" };
         tasks.push(Task {
             sharing,
@@ -102,7 +102,7 @@ pub fn tasks(level: Level, soak: Option<Duration>, has_causal_calls: bool) -> Ve
             ..Task::new(lesson.name, lesson.name, &format!("{no_cache} {brief}"))
         });
     }
-    // Each of an H100's SMs gets a dozen tiles. With three each, healthy cards differ by 20%.
+    // Each of an H100's SMs gets a dozen tiles. On a problem with three each, two cards differed by 21%.
     tasks.push(Task {
         sharing: Sharing::Alone,
         ..Task::new(LOAD, STRESS, "--first --input 128,64,28,28 --filter 256,64,3,3 --pad 1")
