@@ -153,6 +153,19 @@ fn the_probe_that_only_loads_cudnn_sees_no_gpu() {
 }
 
 #[test]
+#[ignore = "needs cuDNN"]
+fn a_lesson_that_cannot_open_its_gpu_loads_cudnn_only_in_a_child() {
+    let sandbox = install(&[]);
+    with_driver(&sandbox, 46, 13000);
+    let mut lesson = sandbox.command("run_from_heuristics --device 1 --cudnn lib");
+    lesson.env("LD_LIBRARY_PATH", sandbox.path("first"));
+    let ran = Run::of(lesson.env("LD_DEBUG", "files")).because("--device h100 works");
+    let loads_ops = |line: &&str| line.contains("calling init") && line.contains("libcudnn_ops");
+    assert_eq!(ran.stderr.lines().find(loads_ops), None);
+    assert!(ran.stderr.contains("calling init"));
+}
+
+#[test]
 fn a_named_folder_is_final_even_if_empty_or_of_cudnn_8() {
     let sandbox = Sandbox::new();
     sandbox.write("lib/readme", "");

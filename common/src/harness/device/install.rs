@@ -14,6 +14,7 @@ use super::search::{self, Location};
 use crate::harness::child;
 
 const IDENTIFY: &str = "CUDNN_SAMPLES_IDENTIFY";
+const LOADS: &str = "CUDNN_SAMPLES_LOADS";
 
 /// A cold network file system can take this long to read cuDNN.
 const PROBE_LIMIT: Duration = Duration::from_secs(60);
@@ -77,13 +78,20 @@ pub fn identify(location: &Location) -> Result<Build, Finding> {
         .unwrap_or_else(|how| Err(Finding::cudnn_crashed(&location.folder, how)))
 }
 
-/// In the child of [`identify`], answers and exits. Every `main` calls this first.
+/// Whether an install loads. A child finds that out, because here it would start CUDA on GPU 0.
+pub fn loads(location: &Location) -> bool {
+    answer_parent();
+    ask_child(LOADS, location.folder.as_os_str(), Gpus::Hidden).unwrap_or(false)
+}
+
+/// In the child of [`identify`] or [`loads`], answers and exits. Every `main` calls this first.
 pub fn answer_parent() {
     child::die_with_parent();
+    let at = |folder: &OsStr| Location { folder: folder.into(), source: "the search" };
     answer(IDENTIFY, |folder| {
-        let location = Location { folder: folder.into(), source: "the search" };
-        Cudnn::identify(&location.folder).map_err(|error| Finding::of_install(&error, &location))
+        Cudnn::identify(folder.as_ref()).map_err(|error| Finding::of_install(&error, &at(folder)))
     });
+    answer(LOADS, |folder| open(&at(folder)).is_ok());
 }
 
 /// Starts this program again with `question` set, and reads its answer. An error says how it died.

@@ -99,10 +99,8 @@ pub fn open(device: &Device, cudnn: Option<&Path>) -> Result<Place> {
             }
         },
         Device::Gpu(ordinal) => open_gpu(*ordinal, cudnn).map_err(|finding| {
-            let can_plan = install::choose(cudnn, None)
-                .location
-                .and_then(|found| install::open(&found))
-                .is_ok();
+            let can_plan =
+                install::choose(cudnn, None).location.is_ok_and(|it| install::loads(&it));
             with_way_out(finding, if can_plan { "h100" } else { "host" })
         }),
         Device::Profile(index) => open_profile(device, cudnn, PROFILES[*index].1),
