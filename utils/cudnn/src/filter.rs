@@ -1,4 +1,5 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use itertools::Itertools;
 
@@ -84,6 +85,8 @@ pub struct PlanFilter {
     avoid_compiling: bool,
     max_workspace: Option<u64>,
     errata: Errata,
+    /// The answers of `has_precompiled`, which cost a call of the heuristics each.
+    precompiled: Arc<Mutex<HashMap<String, bool>>>,
 }
 
 impl PlanFilter {
@@ -121,7 +124,7 @@ impl PlanFilter {
 
     /// Rejects what these errata block, in place of any given before.
     pub fn with_errata(self, errata: Errata) -> Self {
-        PlanFilter { errata, ..self }
+        PlanFilter { errata, precompiled: Arc::default(), ..self }
     }
 
     /// The errata that it applies.
@@ -196,10 +199,15 @@ impl PlanFilter {
     }
 
     fn has_precompiled(&self, graph: &Graph) -> bool {
-        let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback]).unwrap_or_default();
-        let mut precompiled =
-            configs.iter().filter(|config| !config.notes().compiles_at_run_time());
-        precompiled.any(|config| self.build(config).plan.is_ok())
+        let question = format!("{} {} {}", graph.key(), graph.target().name(), self.key());
+        let mut answers = self.precompiled.lock().unwrap_or_else(PoisonError::into_inner);
+        *answers.entry(question).or_insert_with(|| {
+            let modes = [Heuristic::A, Heuristic::Fallback];
+            let mut configs = graph.heuristics(&modes).unwrap_or_default();
+            configs.retain(|config| !config.notes().compiles_at_run_time());
+            let same_otherwise = PlanFilter { avoid_compiling: false, ..self.clone() };
+            !same_otherwise.build_first(&configs).plans().is_empty()
+        })
     }
 
     /// The part of a cache key that stands for this filter. Errata are applied to each hit instead.

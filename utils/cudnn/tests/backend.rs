@@ -100,6 +100,15 @@ fn on_gpu_a_filter_leaves_out_what_would_compile() {
     let compiled = configs.iter().find(|config| config.notes().compiles_at_run_time()).unwrap();
     let precompiled = PlanFilter::new().without_behavior(BehaviorNote::RUNTIME_COMPILATION);
     assert!(matches!(precompiled.build(compiled).plan, Err(Rejection::Filtered(_))));
+
+    // A filter's earlier answer does not outlive a change that rules out the precompiled rivals.
+    let avoiding = PlanFilter::new().avoid_compiling();
+    assert!(matches!(avoiding.build(compiled).plan, Err(Rejection::Filtered(_))));
+    let rivals = configs.iter().filter(|config| !config.notes().compiles_at_run_time());
+    let rules =
+        rivals.map(|rival| Rule::for_engine("test", "ConvFwd", rival.tag().engine)).collect();
+    let without_rivals = avoiding.with_errata(Errata { rules }).build(compiled);
+    assert!(!matches!(without_rivals.plan, Err(Rejection::Filtered(_))));
 }
 
 #[test]
