@@ -182,7 +182,7 @@ fn run(
     };
     let mut right = Vec::new();
     for pack in gpu.bind_all(&plans)? {
-        if worker.attempt(pack.plan(), harness, || is_right(&pack))? == Some(true) {
+        if worker.attempt(pack.plan(), || is_right(&pack))? == Some(true) {
             right.push(pack);
         }
     }

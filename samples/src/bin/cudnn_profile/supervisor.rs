@@ -24,8 +24,8 @@ const MAX_QUARANTINED: usize = 12;
 #[derive(Serialize, Deserialize)]
 pub struct Assignment {
     pub cases: Vec<Case>,
-    /// Plans of the first case that killed an earlier worker, and how.
-    pub quarantined: Vec<(Suspect, String)>,
+    /// Plans of the first case that killed an earlier worker.
+    pub quarantined: Vec<Suspect>,
 }
 
 #[derive(Default)]
@@ -44,11 +44,12 @@ pub fn supervise(
     mut finished: impl FnMut(&Outcome),
 ) -> Result<Outcome> {
     let folder = common::harness::scratch_folder()?;
-    let (mut outcome, mut quarantined) = (Outcome::default(), Vec::new());
+    let mut outcome = Outcome::default();
+    let mut quarantined: Vec<(Suspect, String)> = Vec::new();
     while outcome.results.len() < cases.len() && outcome.stopped.is_none() {
         let assignment = Assignment {
             cases: cases[outcome.results.len()..].to_vec(),
-            quarantined: quarantined.clone(),
+            quarantined: quarantined.iter().map(|(plan, _)| plan.clone()).collect(),
         };
         std::fs::write(folder.path().join("assignment.json"), serde_json::to_vec(&assignment)?)?;
         File::create(folder.path().join("events"))?;
@@ -104,28 +105,29 @@ pub fn supervise(
     Ok(outcome)
 }
 
-/// Adds the plans that killed earlier workers. The last worker need not have come across them.
+/// Adds the plans that killed earlier workers, which the last worker left alone.
 fn with_crashes(mut result: CaseResult, crashes: &[(Suspect, String)]) -> CaseResult {
+    if crashes.is_empty() {
+        return result;
+    }
+    let mut lines = Vec::new();
     for (Suspect { tag, graph }, how) in crashes {
-        result.status = Status::Failed;
-        let mut lines = result.reason.iter().flat_map(|reason| reason.lines()).collect_vec();
-        let (line, name) = (format!("{tag}: {how}"), tag.to_string());
-        if !lines.iter().any(|line| line.split([':', ' ']).next() == Some(&name)) {
-            lines.push(&line);
-        }
-        result.reason = Some(lines.join("\n"));
-        let is_its_graph = |section: &&mut Section| {
+        let is_its_graph = |(_, section): &(String, &mut Section)| {
             Problem::deserialize(&section.problem)
                 .is_ok_and(|problem| problem.graph().key() == *graph)
         };
-        let forms = result.comparisons.iter_mut().map(|form| &mut form.section);
-        if let Some(section) = forms.chain([&mut result.section]).find(is_its_graph) {
+        let forms = result.comparisons.iter_mut();
+        let forms = forms.map(|form| (format!(" in {}", form.name), &mut form.section));
+        let found = forms.chain([(String::new(), &mut result.section)]).find(is_its_graph);
+        lines.push(format!("{tag}{}: {how}", found.as_ref().map_or("", |(place, _)| place)));
+        if let Some((_, section)) = found {
             let plan = Err(Rejection::Filtered(how.clone()));
             let unbuilt = Candidate { tag: tag.clone(), notes: Notes::default(), plan };
             section.row(&unbuilt).conclude(report::Outcome::Failed, Some(how.clone()));
         }
     }
-    result
+    let reason = lines.into_iter().chain(result.reason).join("\n");
+    CaseResult { status: Status::Failed, reason: Some(reason), ..result }
 }
 
 #[cfg(test)]
@@ -135,27 +137,38 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_crash_is_named_once_and_only_the_problems_own_become_rows() {
+    fn each_crash_is_named_and_becomes_a_row_of_the_graph_that_it_was_for() {
         let case = Case {
             problem: "--input 1,1,1 --filter 1,1,1".parse().unwrap(),
             name: "a".into(),
             count: 1,
         };
-        let crashed = [
-            ("ConvFwd_eng1", case.problem.graph().key()),
-            ("ConvFwd_eng2", "a padded form".into()),
-        ]
-        .map(|(tag, graph)| {
-            (Suspect { tag: tag.parse().unwrap(), graph }, "it crashed".to_owned())
+        let padded: Problem = "--input 1,8,1 --filter 8,8,1".parse().unwrap();
+        let section = Section { problem: serde_json::json!(padded), ..Section::default() };
+        let last = CaseResult {
+            reason: Some("ConvFwd_eng22: wrong".into()),
+            comparisons: vec![report::Comparison { name: "padded".into(), reason: None, section }],
+            ..CaseResult::new(&case)
+        };
+        let graphs = [case.problem.graph().key(), padded.graph().key(), "not reached".into()];
+        let crashes = graphs.into_iter().enumerate().map(|(engine, graph)| {
+            let tag = format!("ConvFwd_eng{engine}").parse().unwrap();
+            (Suspect { tag, graph }, "it crashed".to_owned())
         });
-        let reason = Some("ConvFwd_eng1: it crashed\nConvFwd_eng22: wrong".into());
-        let result = with_crashes(CaseResult { reason, ..CaseResult::new(&case) }, &crashed);
-        assert!(
-            matches!(&result.section.plans[..], [row] if row.engine == 1 && row.outcome.is_fault())
-        );
+        let result = with_crashes(last, &crashes.collect_vec());
+        for (section, engine) in [(&result.section, 0), (&result.comparisons[0].section, 1)] {
+            assert!(
+                matches!(&section.plans[..], [row] if row.engine == engine && row.outcome.is_fault())
+            );
+        }
         assert_eq!(
-            result.reason.unwrap(),
-            "ConvFwd_eng1: it crashed\nConvFwd_eng22: wrong\nConvFwd_eng2: it crashed"
+            result.reason.unwrap().lines().collect_vec(),
+            [
+                "ConvFwd_eng0: it crashed",
+                "ConvFwd_eng1 in padded: it crashed",
+                "ConvFwd_eng2: it crashed",
+                "ConvFwd_eng22: wrong"
+            ]
         );
     }
 
@@ -174,9 +187,9 @@ mod tests {
         let key = case.problem.graph().key();
         let script = format!(
             r#"cd "${WORKER}"
-            try() {{ grep -q "$1.*$2" assignment.json || {{ echo "{{\"Trying\":{{\"tag\":\"ConvFwd_$1\",\"graph\":\"{key}\"}}}}" >> events; $3; }}; }}
-            try eng1 SIGSEGV "kill -SEGV $$"
-            try eng2 hung "sleep 600"
+            try() {{ grep -q $1 assignment.json || {{ echo "{{\"Trying\":{{\"tag\":\"ConvFwd_$1\",\"graph\":\"{key}\"}}}}" >> events; $2; }}; }}
+            try eng1 "kill -SEGV $$"
+            try eng2 "sleep 600"
             echo '{done}' >> events
             exit 9"#
         );

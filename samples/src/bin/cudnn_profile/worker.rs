@@ -30,7 +30,7 @@ pub struct Worker<'a> {
     pub args: &'a Args,
     target: Target,
     events: File,
-    quarantined: RefCell<Vec<(Suspect, String)>>,
+    quarantined: RefCell<Vec<Suspect>>,
     rooflines: RefCell<HashMap<DType, Option<Roofline>>>,
 }
 
@@ -203,18 +203,14 @@ impl Worker<'_> {
         Ok(choice)
     }
 
-    /// Runs `work` on behalf of a plan, unless that plan has killed a worker before.
+    /// Runs `work` on behalf of a plan, unless it has killed a worker. The parent reports those.
     pub fn attempt<T>(
         &self,
         plan: &cudnn::Plan,
-        harness: &Harness,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<Option<T>> {
         let suspect = Suspect { tag: plan.tag().clone(), graph: plan.graph().key().to_owned() };
-        if let Some((_, how)) =
-            self.quarantined.borrow().iter().find(|(known, _)| *known == suspect)
-        {
-            harness.update_row(plan, |row| row.conclude(Outcome::Failed, Some(how.clone())));
+        if self.quarantined.borrow().contains(&suspect) {
             return Ok(None);
         }
         tell(&self.events, &Event::Trying(Some(suspect)))?;
@@ -231,7 +227,7 @@ impl Worker<'_> {
     /// Whether a plan of this engine has killed a worker. Its other knobs are likely to do so too.
     pub fn has_crashed(&self, graph: &cudnn::Graph, engine: &cudnn::Engine) -> bool {
         let known = self.quarantined.borrow();
-        known.iter().any(|(plan, _)| plan.graph == graph.key() && plan.tag.engine == engine.index())
+        known.iter().any(|plan| plan.graph == graph.key() && plan.tag.engine == engine.index())
     }
 
     /// Whether so many tuned plans have crashed that the tuner should stop.
@@ -256,9 +252,8 @@ impl Worker<'_> {
                 took.set(wait);
                 Ok(result?)
             };
-            let verdict = self.attempt(pack.plan(), harness, || {
-                gpu.try_packs(std::slice::from_ref(&pack), &run)
-            })?;
+            let verdict =
+                self.attempt(pack.plan(), || gpu.try_packs(std::slice::from_ref(&pack), &run))?;
             match verdict.flatten().is_some_and(|verdict| verdict.passed()) {
                 true if took.get() < SLOW => quick.push(pack),
                 true => {

@@ -79,14 +79,13 @@ pub fn search(
             continue;
         }
         let pack = gpu.bind(&plan)?;
-        let Some(Some(micros)) =
-            worker.attempt(&plan, harness, || time_briefly(&pack, best_micros, gpu))?
+        let Some(Some(micros)) = worker.attempt(&plan, || time_briefly(&pack, best_micros, gpu))?
         else {
             continue;
         };
         count += 1;
         if micros < best_micros * CONTENDER {
-            let is_right = worker.attempt(&plan, harness, || is_right(&pack))? == Some(true);
+            let is_right = worker.attempt(&plan, || is_right(&pack))? == Some(true);
             if !is_right || harness.update_row(&plan, |row| row.rel_error) > Some(error_limit) {
                 continue;
             }
