@@ -12,7 +12,7 @@ use common::harness::causal::{CausalFlags, Chains, Passes, Provider, print_rows}
 use common::host::causal::Causal;
 use common::{Activation, Bench, Harness, Layout};
 use cudnn::causal::{Calls, InputGradients, Inputs, WeightOrder};
-use cudnn::{Conv, Graph, GraphBuilder};
+use cudnn::{Conv, Graph, VariantPack};
 
 /// Run a causal conv1d forward and backward, and check every output.
 #[derive(Parser)]
@@ -51,14 +51,11 @@ fn lesson(args: &Args, causal: &Causal, harness: &Harness) -> Result<()> {
         args.flags.bench_conv1d(harness, &calls, run)?;
     } else {
         let providers = args.flags.providers(harness, calls.as_ref().err(), true)?;
-        // Each graph takes the heuristics' first plan, and a pass executes its plans in turn.
-        let chains = providers
-            .contains(&Provider::Graph)
-            .then(|| Chains::plan(causal, depthwise(causal), harness))
-            .transpose()?;
+        let wants_graphs = providers.contains(&Provider::Graph);
+        let chains = wants_graphs.then(|| plan_graphs(causal, harness)).transpose()?;
         harness.on_gpu(|gpu| {
             providers.iter().try_for_each(|&provider| match (provider, &chains) {
-                (Provider::Graph, Some(chains)) => chains.exercise(causal, gpu),
+                (Provider::Graph, Some(chains)) => execute_graphs(chains, causal, gpu),
                 _ => run(provider, causal, gpu),
             })
         })?;
@@ -105,8 +102,8 @@ fn buffers(gpu: &Bench) -> Result<(Inputs, [gpu::Buffer; 2], InputGradients)> {
     Ok((Inputs { x, w, b }, [y, dy], InputGradients { dx, dw, db }))
 }
 
-/// The same convolution as three graphs. The bias, SiLU and sums around them are in [`Chains`].
-fn depthwise(causal: &Causal) -> [GraphBuilder; 3] {
+/// With no direct calls, the forward pass is an fprop, and the backward pass a dgrad and a wgrad.
+fn plan_graphs(causal: &Causal, harness: &Harness) -> Result<Chains> {
     // Sequences are images of height 1: (B, D, 1, L). dsum is the gradient before the activation.
     let [x, w, dsum] = causal.graph_operands();
     let (x_dims, w_dims) = (x.1.dims(), w.1.dims());
@@ -114,11 +111,31 @@ fn depthwise(causal: &Causal) -> [GraphBuilder; 3] {
     // w is (D, 1, 1, K): one input channel for each filter makes D groups.
     // K − 1 zeros before the start, and none after the end, make it causal.
     let conv = || Conv::new(2).pad_unevenly(&[0, causal.width - 1], &[0, 0]);
-    [
+    let mut graphs = vec![
         Graph::function("sum", [&x, &w], |g, [x, w]| g.conv_fprop(x, w, conv())),
         Graph::function("dx", [&dsum, &w], |g, [dsum, w]| g.conv_dgrad(dsum, w, conv(), x_dims)),
         Graph::function("dw_now", [&x, &dsum], |g, [x, dsum]| {
             g.conv_wgrad(x, dsum, conv(), w_dims)
         }),
-    ]
+    ];
+    // Small graphs do the rest: y from sum, dsum from dy, and the additions into dw and db.
+    graphs.extend(causal.graphs_around_the_convolutions(harness.target()));
+
+    // Each graph gets the first plan that its heuristics offer.
+    Ok(Chains::in_order(causal, &harness.first_plans(&graphs)?))
+}
+
+fn execute_graphs(chains: &Chains, causal: &Causal, gpu: &Bench) -> Result<()> {
+    let totals = causal.prepare_for_graphs(gpu)?;
+    // Tensors of one name are bound to one buffer, so each plan reads what the earlier ones wrote.
+    let (forward, backward) = (gpu.bind_each(&chains.forward)?, gpu.bind_each(&chains.backward)?);
+    // They queue on one stream, which keeps them in order.
+    let run = |packs: &[VariantPack]| packs.iter().try_for_each(|pack| pack.execute(gpu.handle()));
+    let passes = Passes {
+        provider: Provider::Graph,
+        forward: &|| run(&forward),
+        backward: &|gradients| totals.set_aside(gradients).and_then(|()| run(&backward)),
+        packs: [&forward, &backward],
+    };
+    gpu.exercise(causal.into(), passes)
 }

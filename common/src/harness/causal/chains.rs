@@ -1,15 +1,15 @@
-//! The `graph` provider: a lesson's three convolutions, with the bias, SiLU and sums around them.
+//! The bias, SiLU and sums around the `graph` provider's three convolutions, and the order of all.
 //!
 //! Graphs pass tensors to each other by name.
 
 use anyhow::Result;
 use cudnn::Layout::{ChannelsFirst, ChannelsLast};
 use cudnn::causal::Gradients;
-use cudnn::{Conv, DataType, Graph, GraphBuilder, Plan, Pointwise, TensorSpec, VariantPack};
+use cudnn::{Conv, DataType, Graph, GraphBuilder, Plan, Pointwise, Target, TensorSpec};
+use gpu::Buffer;
 
-use super::{Passes, Provider};
 use crate::host::causal::Causal;
-use crate::{Activation, Bench, Harness, Layout};
+use crate::{Activation, Bench, Layout};
 
 type Named = (&'static str, TensorSpec);
 
@@ -20,61 +20,56 @@ const BACKWARD: &[&str] = &["dx", "dw_now", "db_now", "dw", "db"];
 
 /// The plans of each pass, in the order that they run.
 pub struct Chains {
-    forward: Vec<Plan>,
-    backward: Vec<Plan>,
+    pub forward: Vec<Plan>,
+    pub backward: Vec<Plan>,
 }
 
 impl Chains {
-    /// `convolutions` write `sum`, `dx` and `dw_now`, from [`Causal::graph_operands`].
-    pub fn plan(
-        causal: &Causal,
-        convolutions: [GraphBuilder; 3],
-        harness: &Harness,
-    ) -> Result<Chains> {
-        let mut graphs = convolutions.to_vec();
-        // Pointwise graphs are compiled at run time, which a profile cannot do.
-        if harness.target().handle().is_some() {
-            graphs.extend(causal.bias_and_activation());
-            graphs.extend(causal.weight_gradients());
-        }
-        let plans = harness.first_plans(&graphs)?;
+    /// The convolutions among `plans` write `sum`, `dx` and `dw_now`.
+    pub fn in_order(causal: &Causal, plans: &[Plan]) -> Chains {
         let writer = |name: &&str| {
             plans.iter().find(|plan| plan.graph().tensors().last().is_some_and(|t| t.name == *name))
         };
         let chain = |steps: &[&str]| steps.iter().filter_map(writer).cloned().collect();
         let first_steps = if causal.is_silu() { BACK_THROUGH_SILU } else { &[] };
-        Ok(Chains { forward: chain(FORWARD), backward: chain(&[first_steps, BACKWARD].concat()) })
+        Chains { forward: chain(FORWARD), backward: chain(&[first_steps, BACKWARD].concat()) }
     }
+}
 
-    /// Checks and times both passes.
-    pub fn exercise(&self, causal: &Causal, gpu: &Bench) -> Result<()> {
-        gpu.relayout(&["w", "dw"], Layout::Nchw)?;
-        gpu.add_ones("ones", causal.sequence.dtype, causal.conv1d().sizes.elements())?;
-        let packs = gpu.bind_each(&[&self.forward[..], &self.backward].concat())?;
-        let (forward, backward) = packs.split_at(self.forward.len());
-        let run =
-            |packs: &[VariantPack]| packs.iter().try_for_each(|pack| pack.execute(gpu.handle()));
-        let totals = [gpu.buffers(["dw", "dw_before"])?, gpu.buffers(["db", "db_before"])?];
-        let passes = Passes {
-            provider: Provider::Graph,
-            forward: &|| run(forward),
-            // A plan cannot write a buffer that it reads, so the old totals are copied aside.
-            backward: &|gradients| {
-                for [total, before] in &totals {
-                    match gradients {
-                        Gradients::Accumulate => before.copy_from(total)?,
-                        Gradients::Overwrite => before.fill(0)?,
-                    }
-                }
-                run(backward)
-            },
-            packs: [forward, backward],
-        };
-        gpu.exercise(causal.into(), passes)
+/// dw and db, each with the buffer that the backward pass reads its old value from.
+pub struct Totals([[Buffer; 2]; 2]);
+
+impl Totals {
+    /// A plan cannot write a buffer that it reads, so each backward pass starts with this copy.
+    pub fn set_aside(&self, gradients: Gradients) -> cudnn::Result<()> {
+        Ok(self.0.iter().try_for_each(|[total, before]| match gradients {
+            Gradients::Accumulate => before.copy_from(total),
+            Gradients::Overwrite => before.fill(0),
+        })?)
     }
 }
 
 impl Causal {
+    /// None for a profile, because pointwise graphs are compiled at run time, which needs a GPU.
+    pub fn graphs_around_the_convolutions(&self, target: &Target) -> Vec<GraphBuilder> {
+        match target.handle() {
+            Some(_) => [self.bias_and_activation(), self.weight_gradients().into()].concat(),
+            None => Vec::new(),
+        }
+    }
+
+    /// Lays the weights out as the graphs take them, and makes the tensors that only graphs need.
+    pub fn prepare_for_graphs(&self, gpu: &Bench) -> Result<Totals> {
+        gpu.relayout(&["w", "dw"], Layout::Nchw)?;
+        gpu.add_ones("ones", self.sequence.dtype, self.conv1d().sizes.elements())?;
+        let with_before = |name: &str| {
+            let total = gpu.buffer(name)?;
+            let before = gpu.buffer_or_new(&format!("{name}_before"), total.len() as u64)?;
+            anyhow::Ok([total, before])
+        };
+        Ok(Totals([with_before("dw")?, with_before("db")?]))
+    }
+
     /// x, w, and the gradient before the activation, as images of height 1.
     pub fn graph_operands(&self) -> [Named; 3] {
         let dsum = if self.is_silu() { "dsum" } else { "dy" };
