@@ -405,7 +405,7 @@ fn why_no_plan(graph: &Graph, candidates: &Candidates) -> Stop {
         .find(|rejection| matches!(rejection, Rejection::Filtered(_) | Rejection::Blocked(_)))
     {
         return Stop::NoPlan(format!(
-            "none of the {count} plans for {tag} gets past the filters and errata (one: {ours}); relax those"
+            "no plan for {tag} gets past the filters and errata ({count} tried; one: {ours}); relax those"
         ));
     }
     let is_fp8 = graph.tensors().iter().any(|tensor| tensor.spec.dtype() == DataType::F8E4M3);

@@ -124,6 +124,12 @@ pub fn duration(time: Duration) -> String {
     }
 }
 
+/// Such as "1 plan" and "2 plans".
+pub fn count(number: impl fmt::Display, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}
+
 /// A figure with one decimal, or a dash where nothing was measured.
 pub fn figure(value: Option<f64>) -> String {
     value.map_or("-".into(), |value| format!("{value:.1}"))

@@ -11,6 +11,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::search::Location;
+use crate::output;
 
 /// The oldest GPU that the samples support, and that cuDNN has supported since 9.11.
 const OLDEST_ARCH: u32 = 75;
@@ -127,12 +128,10 @@ impl Finding {
     }
 
     fn driver_missing(error: &gpu::Error) -> Finding {
-        let cards = super::pci_cards().len();
+        let cards = output::count(super::pci_cards().len(), "NVIDIA GPU");
         Finding::error(
             "driver_missing",
-            format!(
-                "no NVIDIA driver is visible, and the PCI bus has {cards} NVIDIA GPUs ({error})"
-            ),
+            format!("no NVIDIA driver is visible, and the PCI bus has {cards} ({error})"),
             "Install the NVIDIA driver. In a container, start it with --gpus all.",
         )
     }

@@ -142,9 +142,10 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         (json!(cases), other_graphs.into(), json!(complaints));
     if is_log {
         say!(
-            "log      {} convolutions, {} distinct; {other_graphs} graphs held none",
-            cases.iter().map(|case| case.count).sum::<u64>(),
-            cases.len()
+            "log      {}, {} distinct; {} held none",
+            output::count(cases.iter().map(|case| case.count).sum::<u64>(), "convolution"),
+            cases.len(),
+            output::count(other_graphs, "graph")
         );
     }
     if args.list {
@@ -294,7 +295,8 @@ fn verdict(outcome: &Outcome, asked: usize) -> (Status, String) {
         (Some((status, reason)), []) => (*status, reason.clone()),
         (Some((status, reason)), results) => {
             let status = if count(Status::Failed) > 0 { Status::Failed } else { *status };
-            (status, format!("{reason} after {} of {asked} problems ({counts})", results.len()))
+            let asked = output::count(asked, "problem");
+            (status, format!("{reason} after {} of {asked} ({counts})", results.len()))
         }
         (None, [only]) if only.reason.is_some() => (
             only.status,

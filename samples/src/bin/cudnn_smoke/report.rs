@@ -5,8 +5,9 @@ use std::time::{Duration, SystemTime};
 use common::harness::checkup::Checkup;
 use common::harness::device::Device;
 use common::harness::device::finding::Severity;
+use common::harness::output::{self, count};
 use common::harness::report::{SCHEMA, Status};
-use common::{output, say};
+use common::say;
 use itertools::Itertools;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde::Serialize;
@@ -73,6 +74,7 @@ impl Report {
         let on_gpus = devices.iter().all(|device| matches!(device, Device::Gpu(_)));
         let errors = self.checkup.errors().map(|finding| &finding.code).unique().join(", ");
         let found = self.checkup.gpus.len();
+        let gpus_found = count(found, "GPU");
         let regressions = self.baseline.as_ref().map_or(0, |changes| changes.regressions.len());
         let has_result = |device: &&Device| {
             self.results
@@ -83,7 +85,7 @@ impl Report {
         let (status, text) = if with(Status::Failed).count() > 0 {
             (Status::Failed, format!("failures on {}", name_places(Status::Failed)))
         } else if regressions > 0 {
-            (Status::Failed, format!("{regressions} results are worse than the baseline's"))
+            (Status::Failed, format!("worse than the baseline in {}", count(regressions, "result")))
         } else if let Some(expected) =
             expect_gpus.filter(|&expected| expected != found && (found > 0 || !on_gpus))
         {
@@ -128,9 +130,9 @@ impl Report {
             (
                 Status::Passed,
                 format!(
-                    "{} runs and {} plans verified on {} of {found} GPUs",
-                    with(Status::Passed).count(),
-                    self.checked_plans,
+                    "{} and {} verified on {} of {gpus_found}",
+                    count(with(Status::Passed).count(), "run"),
+                    count(self.checked_plans, "plan"),
                     devices.len()
                 ),
             )
@@ -154,21 +156,16 @@ impl Report {
             .as_ref()
             .map_or(String::new(), |value| format!(", with CUDA_VISIBLE_DEVICES={value:?}"));
         let tested = if with(Status::Passed).count() == 0 { " No GPU was tested." } else { "" };
-        (self.status, self.reason) = (
-            status,
-            format!(
-                "{text}. CUDA sees {found} GPU{}{visible}.{tested}",
-                if found == 1 { "" } else { "s" }
-            ),
-        );
+        (self.status, self.reason) =
+            (status, format!("{text}. CUDA sees {gpus_found}{visible}.{tested}"));
         if self.baseline.as_ref().is_some_and(|changes| changes.compared == 0) {
             self.warnings
                 .push("the baseline has none of these results, so nothing was compared".into());
         }
         if on_gpus && self.checkup.pci_cards > found {
             self.warnings.push(format!(
-                "the PCI bus has {} NVIDIA GPUs, and CUDA sees {found}",
-                self.checkup.pci_cards
+                "the PCI bus has {}, and CUDA sees {found}",
+                count(self.checkup.pci_cards, "NVIDIA GPU")
             ));
         }
     }
@@ -242,7 +239,8 @@ impl Report {
         }
         if let Some(Changes { compared, regressions, slowdowns, changed_plans }) = &self.baseline {
             say!(
-                "baseline: of {compared} results compared, {} new failures or skips, {} slowdowns, {} changed plans",
+                "baseline: {} compared; newly failed or skipped: {}, slower: {}, changed plans: {}",
+                count(compared, "result"),
                 regressions.len(),
                 slowdowns.len(),
                 changed_plans.len()
