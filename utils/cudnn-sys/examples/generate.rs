@@ -14,7 +14,7 @@ const FUNCTIONS: &[&str] = &[
 /// Enums that cross the API only behind `void*`, so no signature pulls them in.
 const ATTRIBUTE_TYPES: &[&str] = &[
     "cudnnBackend(HeurMode|KnobType|NumericalNote|BehaviorNote|TensorReordering)_t",
-    "cudnn(ConvolutionMode|PointwiseMode|ReduceTensorOp|NanPropagation)_t",
+    "cudnn(ConvolutionMode|PointwiseMode|ReduceTensorOp|NanPropagation|GenStatsMode)_t",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

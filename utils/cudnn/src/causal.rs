@@ -14,6 +14,7 @@ use cudnn_sys::{
 use gpu::{Buffer, Gpu};
 
 use crate::library::function;
+pub use crate::search::toolkits;
 use crate::{Cudnn, DataType, Error, Result, Status, Version, install};
 
 /// The first version with the plain calls. NWH and B2B came with 9.24.
@@ -36,19 +37,6 @@ pub struct Calls {
     api: &'static Api,
     /// Unknown for a library that stands alone.
     version: Option<Version>,
-}
-
-/// The folders in which cuDNN looks for a CUDA toolkit.
-pub fn toolkits() -> impl Iterator<Item = PathBuf> {
-    let named = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"].into_iter().filter_map(std::env::var_os);
-    let installed =
-        ["/usr/local", "/opt"].into_iter().flat_map(std::fs::read_dir).flatten().flatten();
-    let installed =
-        installed.filter(|entry| entry.file_name().to_string_lossy().starts_with("cuda"));
-    named
-        .filter(|root| !root.is_empty())
-        .map(PathBuf::from)
-        .chain(installed.map(|entry| entry.path()))
 }
 
 /// The toolkit whose headers cuDNN would compile with.

@@ -1,13 +1,12 @@
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use cudnn_sys::{cudnnBackendHeurMode_t as RawMode, cudnnBackendKnobType_t};
 use itertools::Itertools;
 
 use crate::descriptor::{Descriptor, Named, attr, kind};
-use crate::error::require;
-use crate::{Error, Graph, KnobType, Notes, PlanTag, Result};
+use crate::{Error, Graph, KnobType, Notes, PlanTag, Refusals, Result, Version};
 
 /// A way to ask cuDNN for engine configs without running any.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -63,29 +62,34 @@ impl Graph {
     pub fn heuristics(&self, modes: &[Heuristic]) -> Result<Vec<EngineConfig>> {
         let mut configs = Vec::new();
         for &mode in modes.iter().unique() {
-            match self.target().in_turn(|| self.ask(mode)) {
-                Ok(proposed) => configs.extend(proposed),
-                Err(error) if error.is_not_supported() => {}
-                Err(error) => return Err(error),
-            }
+            configs.extend(self.ask(mode)?.0);
         }
         Ok(configs.into_iter().unique_by(|config| config.tag.clone()).collect())
     }
 
-    /// The config that a tag names.
-    pub fn config(&self, tag: &PlanTag) -> Result<EngineConfig> {
-        require!(tag.has_operations(self.tag()), "{tag} is not a plan for a {} graph", self.tag());
-        let direct = self.engine(tag.engine).and_then(|engine| engine.config(tag.knobs.clone()));
-        // The heuristics propose some knob values that the engine's own ranges leave out.
-        direct.or_else(|refusal| {
-            let same = |config: &EngineConfig| {
-                config.tag.engine == tag.engine && config.tag.knobs == tag.knobs
-            };
-            self.heuristics(&Heuristic::ALL)?.into_iter().find(same).ok_or(refusal)
-        })
+    /// Why the heuristics' engines turned this graph down, in cuDNN's own words.
+    ///
+    /// Ask when [`Self::heuristics`] gives nothing. Some engines refuse any graph, so there are
+    /// reasons even where others accept it.
+    pub fn refusals(&self) -> Result<Refusals> {
+        let mut log = String::new();
+        for mode in [Heuristic::A, Heuristic::Fallback] {
+            log += &self.ask(mode)?.1;
+        }
+        Ok(Refusals::from_log(&log))
     }
 
-    fn ask(&self, mode: Heuristic) -> Result<Vec<EngineConfig>> {
+    /// The configs that one mode proposes, and cuDNN's log of those that it ruled out.
+    fn ask(&self, mode: Heuristic) -> Result<(Vec<EngineConfig>, String)> {
+        match self.target().locked(|| self.query(mode)) {
+            // Left there, the log would be taken for the cause of the next error.
+            Ok(configs) => Ok((configs, self.target().cudnn().take_last_error())),
+            Err(error) if error.is_not_supported() => Ok((Vec::new(), log_of(&error))),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn query(&self, mode: Heuristic) -> Result<Vec<EngineConfig>> {
         let query = Descriptor::new(self.target().cudnn(), kind!(ENGINEHEUR), mode)?
             .link(attr!(ENGINEHEUR_OPERATION_GRAPH), &[self.descriptor()])?
             .set_named(attr!(ENGINEHEUR_MODE), mode.raw())?;
@@ -113,6 +117,16 @@ impl Graph {
     }
 }
 
+/// A refusal of the whole query, in the form of one engine's.
+fn log_of(error: &Error) -> String {
+    match error {
+        Error::Cudnn { status, detail, .. } => {
+            format!("CUDNN_STATUS_{status}; Reason: {detail}\n\n")
+        }
+        _ => String::new(),
+    }
+}
+
 impl EngineConfig {
     /// The graph that it computes.
     pub fn graph(&self) -> &Graph {
@@ -127,5 +141,21 @@ impl EngineConfig {
     /// Its engine's notes.
     pub fn notes(&self) -> &Notes {
         &self.notes
+    }
+
+    /// The workspace that its plan would need, without building that.
+    pub fn workspace_bytes(&self) -> Result<u64> {
+        let target = self.graph.target();
+        target.cudnn().require_version(Version(90200), "a config's workspace")?;
+        Ok(target.locked(|| self.descriptor.get::<i64>(attr!(ENGINECFG_WORKSPACE_SIZE)))? as u64)
+    }
+
+    /// Whether only a driver could finish its plan: it is compiled at run time, for a device
+    /// profile, on a machine with no working driver.
+    pub fn needs_driver(&self) -> bool {
+        static DRIVER_WORKS: LazyLock<bool> =
+            LazyLock::new(|| gpu::Driver::load().and_then(|driver| driver.start()).is_ok());
+        let is_profile = self.graph.target().handle().is_none();
+        is_profile && self.notes.compiles_at_run_time() && !*DRIVER_WORKS
     }
 }

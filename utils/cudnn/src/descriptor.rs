@@ -70,6 +70,7 @@ values! {
     sys::cudnnConvolutionMode_t => CONVOLUTION_MODE, |v| v.0.to_string();
     sys::cudnnPointwiseMode_t => POINTWISE_MODE, |v| v.0.to_string();
     sys::cudnnReduceTensorOp_t => REDUCTION_OPERATOR_TYPE, |v| v.0.to_string();
+    sys::cudnnGenStatsMode_t => GENSTATS_MODE, |v| v.0.to_string();
     sys::cudnnBackendHeurMode_t => HEUR_MODE, |v| v.0.to_string();
     sys::cudnnBackendTensorReordering_t => TENSOR_REORDERING_MODE, |v| v.0.to_string();
     sys::cudnnBackendKnobType_t => KNOB_TYPE, |v| crate::KnobType(v.0).to_string();
@@ -233,6 +234,11 @@ impl Descriptor {
         self.cudnn.check(status, format_args!("reading {} of {}", attribute.1, self.label))?;
         Ok(count.max(0) as usize)
     }
+}
+
+/// Validation has bounded every size by `i64::MAX`.
+pub(crate) fn signed(sizes: &[u64]) -> Vec<i64> {
+    sizes.iter().map(|&size| size as i64).collect()
 }
 
 fn zero<T: Value>() -> T {

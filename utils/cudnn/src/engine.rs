@@ -2,50 +2,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use cudnn_sys::{cudnnBackendBehaviorNote_t, cudnnBackendKnobType_t, cudnnBackendNumericalNote_t};
+use cudnn_sys::cudnnBackendKnobType_t;
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::error::require;
-use crate::{BehaviorNote, EngineConfig, Error, Graph, KnobType, NumericalNote, PlanTag, Result};
-
-/// What cuDNN says about an engine.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Notes {
-    /// What affects its results.
-    pub numerical: Vec<NumericalNote>,
-    /// What affects how it is used.
-    pub behavior: Vec<BehaviorNote>,
-}
-
-impl Notes {
-    /// Whether it carries a numerical note.
-    pub fn has(&self, note: NumericalNote) -> bool {
-        self.numerical.contains(&note)
-    }
-
-    /// Whether building its plans compiles a kernel.
-    pub fn compiles_at_run_time(&self) -> bool {
-        self.behavior.contains(&BehaviorNote::RUNTIME_COMPILATION)
-    }
-
-    /// The names of the numerical notes, then of the behaviour notes.
-    pub fn names(&self) -> Vec<String> {
-        let numerical = self.numerical.iter().map(ToString::to_string);
-        numerical.chain(self.behavior.iter().map(ToString::to_string)).collect()
-    }
-
-    pub(crate) fn of(engine: &Descriptor) -> Result<Self> {
-        let numerical =
-            engine.get_all::<cudnnBackendNumericalNote_t>(attr!(ENGINE_NUMERICAL_NOTE))?;
-        let behavior = engine.get_all::<cudnnBackendBehaviorNote_t>(attr!(ENGINE_BEHAVIOR_NOTE))?;
-        Ok(Notes {
-            numerical: numerical.iter().map(|note| NumericalNote(note.0)).collect(),
-            behavior: behavior.iter().map(|note| BehaviorNote(note.0)).collect(),
-        })
-    }
-}
+use crate::{EngineConfig, Error, Graph, Heuristic, KnobType, Notes, PlanTag, Result};
 
 /// One tuning parameter of an engine, and its range. cuDNN refuses many combinations in range.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,7 +66,7 @@ impl Graph {
         let descriptor = Descriptor::new(target.cudnn(), kind!(ENGINE), index)?
             .link(attr!(ENGINE_OPERATION_GRAPH), &[self.descriptor()])?
             .set(attr!(ENGINE_GLOBAL_INDEX), &[i64::from(index)])?;
-        target.in_turn(|| {
+        target.locked(|| {
             let descriptor =
                 target.attach(descriptor, None, Some(attr!(ENGINE_DEVICEPROP)))?.finalize()?;
             let knobs = descriptor.get_descriptors(attr!(ENGINE_KNOB_INFO), kind!(KNOB_INFO))?;
@@ -119,9 +81,22 @@ impl Graph {
         })
     }
 
+    /// The config that a tag names.
+    pub fn config(&self, tag: &PlanTag) -> Result<EngineConfig> {
+        require!(tag.has_operations(self.tag()), "{tag} is not a plan for a {} graph", self.tag());
+        let direct = self.engine(tag.engine).and_then(|engine| engine.config(tag.knobs.clone()));
+        // The heuristics propose some knob values that the engine's own ranges leave out.
+        direct.or_else(|refusal| {
+            let same = |config: &EngineConfig| {
+                config.tag.engine == tag.engine && config.tag.knobs == tag.knobs
+            };
+            self.heuristics(&Heuristic::ALL)?.into_iter().find(same).ok_or(refusal)
+        })
+    }
+
     /// Every engine that accepts this graph.
     pub fn engines(&self) -> Result<Vec<Engine>> {
-        // Without a driver, run-time compiled engines fail in other ways than by refusing.
+        // Without a driver, some engines fail in other ways than by refusing.
         let declined = |error: &Error| error.is_refusal() || self.target().handle().is_none();
         let engines = (0..self.engine_count()?).map(|index| self.engine(index));
         engines.filter(|engine| !engine.as_ref().is_err_and(declined)).collect()
@@ -180,7 +155,7 @@ impl Engine {
             descriptor =
                 descriptor.link(attr!(ENGINECFG_KNOB_CHOICES), &choices.iter().collect_vec())?;
         }
-        let descriptor = target.in_turn(|| descriptor.finalize())?;
+        let descriptor = target.locked(|| descriptor.finalize())?;
         Ok(EngineConfig { descriptor, graph: self.graph.clone(), tag, notes: self.notes.clone() })
     }
 }

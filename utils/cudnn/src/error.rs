@@ -32,15 +32,21 @@ pub enum Error {
     /// A CUDA call failed.
     #[error(transparent)]
     Gpu(gpu::Error),
+    /// cuDNN compiled this plan for a device profile, and no driver here can load the result.
+    #[error("{0} is compiled at run time, and only a driver for that GPU can finish it")]
+    NeedsDriver(String),
 }
 
 impl Error {
     /// Whether nothing is broken, and this GPU or cuDNN cannot do what was asked.
     pub fn is_not_supported(&self) -> bool {
-        matches!(self, Error::NotSupported(_)) || self.category() == Some(Status::NOT_SUPPORTED)
+        matches!(self, Error::NotSupported(_) | Error::NeedsDriver(_))
+            || self.category() == Some(Status::NOT_SUPPORTED)
     }
 
-    /// Whether cuDNN declined a graph, engine or knob. It does so with `BAD_PARAM` too.
+    /// Whether cuDNN declined an engine, its knobs or a config. It does so with `BAD_PARAM` too.
+    ///
+    /// From building a graph, `BAD_PARAM` means a mistake: use [`Self::is_not_supported`] there.
     pub fn is_refusal(&self) -> bool {
         self.is_not_supported() || self.category() == Some(Status::BAD_PARAM)
     }

@@ -5,8 +5,8 @@ use itertools::Itertools;
 
 use crate::errata::{Errata, Subject};
 use crate::{
-    BehaviorNote, DataType, EngineConfig, Error, Graph, Heuristic, Notes, NumericalNote, Plan,
-    PlanTag,
+    BehaviorNote, EngineConfig, Error, Graph, Heuristic, Notes, NumericalNote, Plan, PlanTag,
+    Target,
 };
 
 /// Why a config did not become a usable plan.
@@ -33,6 +33,12 @@ pub enum Rejection {
     /// Building it failed in a way that points to a fault.
     #[error(transparent)]
     Failed(Error),
+    /// On a device profile: cuDNN and the filter accept it, and only a driver could finish it.
+    #[error("cuDNN accepts it, and building it needs a driver")]
+    Offered {
+        /// What its plan would ask for, where cuDNN says.
+        workspace: Option<u64>,
+    },
 }
 
 /// A config, and what became of it.
@@ -47,6 +53,11 @@ pub struct Candidate {
 }
 
 impl Candidate {
+    /// Whether it is a plan, or on a profile would be one if there were a driver.
+    pub fn is_accepted(&self) -> bool {
+        matches!(self.plan, Ok(_) | Err(Rejection::Offered { .. }))
+    }
+
     /// Pairs a config with its outcome.
     pub fn new(config: &EngineConfig, plan: Result<Plan, Rejection>) -> Self {
         Candidate { tag: config.tag().clone(), notes: config.notes().clone(), plan }
@@ -67,6 +78,11 @@ impl Candidates {
     /// The usable plans, in order.
     pub fn plans(&self) -> Vec<Plan> {
         self.0.iter().filter_map(|candidate| candidate.plan.clone().ok()).collect()
+    }
+
+    /// The first that is a plan, or on a profile would be one if there were a driver.
+    pub fn first_accepted(&self) -> Option<&Candidate> {
+        self.0.iter().find(|candidate| candidate.is_accepted())
     }
 }
 
@@ -138,6 +154,9 @@ impl PlanFilter {
     }
 
     /// Builds one config, unless its notes or the errata rule it out first.
+    ///
+    /// One that [needs a driver](EngineConfig::needs_driver) is not compiled, and ends as
+    /// [`Rejection::Offered`].
     pub fn build(&self, config: &EngineConfig) -> Candidate {
         self.build_with(config, EngineConfig::build)
     }
@@ -149,6 +168,11 @@ impl PlanFilter {
         build: impl FnOnce(&EngineConfig) -> crate::Result<Plan>,
     ) -> Candidate {
         let plan = self.screen(config.graph(), config.tag(), config.notes()).and_then(|()| {
+            if config.needs_driver() {
+                let workspace = config.workspace_bytes().ok();
+                self.admit_workspace(workspace.unwrap_or(0))?;
+                return Err(Rejection::Offered { workspace });
+            }
             let plan = build(config).map_err(|error| Rejection::of(error, config.graph()))?;
             self.admit(plan)
         });
@@ -160,6 +184,28 @@ impl PlanFilter {
         configs.iter().map(|config| self.build(config)).collect()
     }
 
+    /// Like [`Self::build_all`], with the configs that compile spread over up to `threads` threads.
+    pub fn build_on_threads(
+        &self,
+        configs: &[EngineConfig],
+        threads: usize,
+    ) -> crate::Result<Candidates> {
+        let compiles = |config: &&EngineConfig| config.notes().compiles_at_run_time();
+        let slow = configs.iter().filter(compiles).collect_vec();
+        let Some(target) = slow.first().map(|config| config.graph().target()) else {
+            return Ok(self.build_all(configs));
+        };
+        let build = |own: &Target, config: &&EngineConfig| {
+            self.build_with(config, |config| config.build_on(own))
+        };
+        let mut compiled = target.on_threads(threads, &slow, build)?.into_iter();
+        let in_order = configs.iter().filter_map(|config| match compiles(&config) {
+            true => compiled.next(),
+            false => Some(self.build(config)),
+        });
+        Ok(in_order.collect())
+    }
+
     /// Builds configs in order until one is usable.
     pub fn build_first(&self, configs: &[EngineConfig]) -> Candidates {
         let candidates = configs.iter().map(|config| self.build(config));
@@ -169,9 +215,13 @@ impl PlanFilter {
     /// Tests a plan that was built or loaded some other way.
     pub fn admit(&self, plan: Plan) -> Result<Plan, Rejection> {
         self.screen(plan.graph(), plan.tag(), plan.notes())?;
-        match (plan.workspace_bytes(), self.max_workspace) {
-            (needed, Some(limit)) if needed > limit => Err(Rejection::Workspace { needed, limit }),
-            _ => Ok(plan),
+        self.admit_workspace(plan.workspace_bytes()).map(|()| plan)
+    }
+
+    fn admit_workspace(&self, needed: u64) -> Result<(), Rejection> {
+        match self.max_workspace {
+            Some(limit) if needed > limit => Err(Rejection::Workspace { needed, limit }),
+            _ => Ok(()),
         }
     }
 
@@ -190,7 +240,7 @@ impl PlanFilter {
                 "would be compiled, and a precompiled plan exists".into(),
             ));
         }
-        let is_f32 = graph.tensors().first().is_some_and(|t| t.spec.dtype() == DataType::F32);
+        let is_f32 = graph.multiplies_f32();
         let rounds = [NumericalNote::TENSOR_CORE, NumericalNote::DOWN_CONVERT_INPUTS];
         match rounds.into_iter().find(|&note| self.no_tf32 && is_f32 && notes.has(note)) {
             Some(note) => Err(Rejection::Filtered(format!("rounds f32 inputs to TF32 ({note})"))),
@@ -226,7 +276,10 @@ impl PlanFilter {
 impl Rejection {
     /// Sorts an error from building one of `graph`'s configs into a refusal or a fault.
     pub fn of(error: Error, graph: &Graph) -> Self {
-        // Without a driver, run-time compiled engines fail in other ways than by refusing.
+        if let Error::NeedsDriver(_) = error {
+            return Rejection::Offered { workspace: None };
+        }
+        // Without a driver, some engines fail in other ways than by refusing.
         let is_profile = graph.target().handle().is_none();
         // The fallback list has configs whose generated source cuDNN itself cannot compile.
         let does_not_compile =

@@ -1,10 +1,14 @@
 use std::str::FromStr;
 
-use gpu::Timer;
+use gpu::{Timer, Timing};
+use itertools::Itertools;
 
 use crate::{Error, Handle, Plan, Result, VariantPack};
 
 const MAX_SAMPLES: usize = 100;
+const FIRST_ROUNDS: usize = 3;
+const FINALISTS: usize = 3;
+const FINAL_ROUNDS: usize = 15;
 
 /// How often [`find`] times each plan, after one warm-up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,6 +20,9 @@ pub enum Sampling {
     MedianOfThree,
     /// The best, sampling on while a sample beats it by 5%, up to 100 times.
     UntilStable,
+    /// All plans take turns for three rounds, and the best three for fifteen more, so that a change
+    /// of clock speed favours none. It is the slowest of these, and the one to trust.
+    Race,
 }
 
 impl Sampling {
@@ -28,6 +35,11 @@ impl Sampling {
                 let mut times = [first, sample()?, sample()?];
                 times.sort_by(f64::total_cmp);
                 Ok((times[1], 3))
+            }
+            Sampling::Race => {
+                let rest = (1..FINAL_ROUNDS).map(|_| sample());
+                let samples = [Ok(first)].into_iter().chain(rest).collect::<Result<_, E>>()?;
+                Ok((Timing::of(samples).map_or(first, |timing| timing.micros), FINAL_ROUNDS))
             }
             Sampling::UntilStable => {
                 let mut best = first;
@@ -52,8 +64,9 @@ impl FromStr for Sampling {
             "once" => Ok(Sampling::Once),
             "median-of-three" => Ok(Sampling::MedianOfThree),
             "until-stable" => Ok(Sampling::UntilStable),
+            "race" => Ok(Sampling::Race),
             _ => Err(Error::Invalid(
-                "the techniques are once, median-of-three and until-stable".into(),
+                "the techniques are once, median-of-three, until-stable and race".into(),
             )),
         }
     }
@@ -71,26 +84,57 @@ pub struct Timed {
     pub micros: f64,
     /// How many samples that figure rests on.
     pub samples: usize,
+    /// After a race: half the interquartile range of those samples, over their median.
+    pub spread: Option<f64>,
 }
 
 /// Times each pack and returns them fastest first. It overwrites their outputs and checks none.
 ///
 /// A plan that declines to execute is left out. Any other failure ends the search.
 pub fn find(handle: &Handle, packs: &[VariantPack], sampling: Sampling) -> Result<Vec<Timed>> {
-    let mut ranking = Vec::new();
-    for (index, pack) in packs.iter().enumerate() {
-        let execute = || pack.execute(handle);
-        let timer = Timer::new(handle.gpu(), &execute);
-        match timer.and_then(|timer| sampling.measure(|| timer.sample())) {
-            Ok((micros, samples)) => {
-                ranking.push(Timed { plan: pack.plan().clone(), index, micros, samples });
-            }
-            Err(error) if error.is_not_supported() => {}
-            Err(error) => return Err(error),
+    let runs = packs.iter().map(|pack| move || pack.execute(handle)).collect_vec();
+    let (mut ranking, mut timers) = (Vec::new(), Vec::new());
+    for (index, (pack, run)) in packs.iter().zip(&runs).enumerate() {
+        let timer = match Timer::new(handle.gpu(), run) {
+            Err(error) if error.is_not_supported() => continue,
+            timer => timer?,
+        };
+        let (micros, samples) = match sampling {
+            Sampling::Race => (f64::INFINITY, 0),
+            _ => sampling.measure(|| timer.sample())?,
+        };
+        ranking.push(Timed { plan: pack.plan().clone(), index, micros, samples, spread: None });
+        timers.push(timer);
+    }
+    if sampling == Sampling::Race {
+        let timings = race(timers.len(), |entrants, rounds| {
+            Timing::in_rounds(entrants.iter().map(|&entrant| &timers[entrant]), rounds)
+        })?;
+        for (timed, Timing { micros, spread, samples, .. }) in ranking.iter_mut().zip(timings) {
+            (timed.micros, timed.spread, timed.samples) = (micros, Some(spread), samples);
         }
     }
     ranking.sort_by(|a, b| a.micros.total_cmp(&b.micros));
     Ok(ranking)
+}
+
+/// Times all entrants roughly, and the leaders again until the fastest has been timed with care.
+fn race(
+    count: usize,
+    mut time: impl FnMut(&[usize], usize) -> Result<Vec<Timing>>,
+) -> Result<Vec<Timing>> {
+    let everyone = (0..count).collect_vec();
+    let (mut timings, mut was_finalist) = (time(&everyone, FIRST_ROUNDS)?, vec![false; count]);
+    loop {
+        let order = (0..count).sorted_by(|&a, &b| timings[a].micros.total_cmp(&timings[b].micros));
+        let leaders = order.take(FINALISTS).collect_vec();
+        if leaders.first().is_none_or(|&leader| was_finalist[leader]) {
+            return Ok(timings);
+        }
+        for (&leader, timing) in leaders.iter().zip(time(&leaders, FINAL_ROUNDS)?) {
+            (timings[leader], was_finalist[leader]) = (timing, true);
+        }
+    }
 }
 
 #[cfg(test)]
@@ -100,6 +144,16 @@ mod tests {
     fn measure(sampling: Sampling, times: impl IntoIterator<Item = f64>) -> (f64, usize) {
         let mut times = times.into_iter();
         sampling.measure(|| times.next().ok_or("drew too many samples")).unwrap()
+    }
+
+    #[test]
+    fn lucky_first_rounds_do_not_win_a_race() {
+        let (lucky, real) = ([1.0, 2.0, 3.0, 6.0, 7.0], [9.0, 9.0, 9.0, 5.0, 7.0]);
+        let timings = race(5, |entrants, rounds| {
+            let times = if rounds == FIRST_ROUNDS { lucky } else { real };
+            Ok(entrants.iter().filter_map(|&at| Timing::of(vec![times[at]; rounds])).collect())
+        });
+        assert_eq!(timings.unwrap().iter().map(|timing| timing.micros).collect_vec(), real);
     }
 
     #[test]

@@ -2,81 +2,79 @@
 //!
 //! | stage | types |
 //! | --- | --- |
-//! | Open the library, and say what to plan for | [`Cudnn`], [`Target`]: a [`Handle`] or a [`DeviceProfile`] |
+//! | Find the library, and say what to plan for | [`Cudnn::find`], [`Target`]: a [`Handle`] or a [`DeviceProfile`] |
 //! | Say what to compute | [`GraphBuilder`], [`TensorSpec`], [`Graph`] |
-//! | Ask how it can be computed | [`Heuristic`], [`Engine`], [`EngineConfig`] |
+//! | Ask how it can be computed, or why not | [`Heuristic`], [`Engine`], [`EngineConfig`], [`Refusals`] |
 //! | Choose | [`PlanFilter`], [`errata`], [`find`], [`PlanCache`] |
-//! | Run | [`Plan`], [`VariantPack`] |
+//! | Run | [`Plan::bind`] for shared buffers and raw pointers, [`Plan::lend`] for cudarc's slices |
+//!
+//! This whole program needs no other dependency. Without a GPU it plans for an H100.
 //!
 //! ```no_run
-//! use cudnn::{Conv, Cudnn, DataType, Graph, Handle, Heuristic, Layout, PlanFilter, TensorSpec};
-//!
-//! let gpu = gpu::Driver::load()?.open(0)?;
-//! let cudnn = Cudnn::open("/usr/lib/x86_64-linux-gnu".as_ref())?;
-//! let handle = Handle::new(cudnn, &gpu)?;
-//!
-//! let half = |dims: &[u64]| TensorSpec::new(DataType::F16, dims, Layout::ChannelsLast);
-//! let mut graph = Graph::builder();
-//! let x = graph.tensor("x", half(&[8, 32, 28, 28]));
-//! let w = graph.tensor("w", half(&[64, 32, 3, 3]));
-//! let y = graph.conv_fprop(x, w, Conv::new(2).pad(&[1, 1]));
-//! let graph = graph.output("y", y).build(&handle.clone().into())?;
-//!
-//! let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-//! let plan = PlanFilter::new().build_first(&configs).plans().pop().ok_or("no plan")?;
-//!
-//! let mut buffers = Vec::new();
-//! for tensor in graph.bound_tensors() {
-//!     buffers.push((tensor.uid, gpu.upload(&vec![0; tensor.spec.bytes() as usize])?));
-//! }
-//! let workspace = gpu.alloc(plan.workspace_bytes() as usize)?;
-//! plan.bind(buffers, &workspace)?.execute(&handle)?;
-//! gpu.synchronize()?;
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+#![doc = include_str!("../examples/convolution.rs")]
 //! ```
 //!
 //! Each backend call is a `tracing` event at the trace level.
 
 mod cache;
 pub mod causal;
+mod choice;
 mod config;
+mod data_type;
 mod descriptor;
+mod embedded;
 mod engine;
 pub mod errata;
 mod error;
 mod filter;
 mod find;
 mod graph;
+mod handle;
 mod install;
 mod library;
+mod loan;
 mod named;
+mod notes;
+mod origin;
 mod pack;
 mod plan;
 mod profile;
+mod refusal;
 mod reorder;
 mod saved;
+pub mod search;
 mod tag;
 mod target;
 mod tensor;
 mod version;
 
 pub use cache::{Lookup, Miss, PlanCache, Search, Stored};
+pub use choice::{Choice, Needs};
 pub use config::{EngineConfig, Heuristic};
-pub use engine::{Engine, Knob, Notes};
+pub use data_type::DataType;
+pub use engine::{Engine, Knob};
 pub use error::{Error, Result};
 pub use filter::{Candidate, Candidates, PlanFilter, Rejection};
 pub use find::{Sampling, Timed, find};
-pub use graph::{Conv, ConvMode, Graph, GraphBuilder, Pointwise, Tensor, TensorInfo, TensorRole};
+pub use graph::{
+    Conv, ConvMode, Graph, GraphBuilder, Pointwise, Reduction, Tensor, TensorId, TensorInfo,
+    TensorRole,
+};
+pub use handle::Handle;
 pub use install::{InstallError, companion_folders, mapped_libraries};
 pub use library::Cudnn;
+pub use loan::{BorrowedPack, Loan, Slice};
 pub use named::{BehaviorNote, KnobType, NumericalNote, Status};
-pub use pack::{Binding, TensorId, VariantPack};
+pub use notes::Notes;
+pub use origin::Origin;
+pub use pack::{Binding, Value, VariantPack};
 pub use plan::{KernelCache, Plan};
-pub use profile::DeviceProfile;
+pub use profile::{BundledProfile, DeviceProfile};
+pub use refusal::{Refusal, Refusals};
 pub use reorder::reorder_int8x32_filter;
-pub use saved::{Origin, SavedConfig, SavedPlan};
+pub use saved::{SavedConfig, SavedPlan};
 pub use tag::PlanTag;
-pub use target::{Handle, Target};
-pub use tensor::{DataType, Layout, TensorSpec};
+pub use target::Target;
+pub use tensor::{Layout, TensorSpec};
 pub use version::{Build, Version};
 pub use {cudnn_sys as sys, gpu};

@@ -7,11 +7,17 @@ use cudnn_sys::{Api, cudnnStatus_t};
 use itertools::Itertools;
 
 use crate::install::{self, Loaded};
-use crate::{Build, Error, InstallError, Result, Status, Version};
+use crate::{Build, Error, InstallError, Result, Status, Version, refusal};
+
+/// The refusals of a hundred configs fit in this many bytes.
+const MAX_ERROR_TEXT: usize = 120 << 10;
+const MAX_DETAIL: usize = 4096;
 
 /// One validated cuDNN 9. It cannot be unloaded, so a process has at most one.
 #[derive(Clone, Copy)]
 pub struct Cudnn(&'static Opened);
+
+static OPEN: Mutex<Option<Cudnn>> = Mutex::new(None);
 
 struct Opened {
     folder: PathBuf,
@@ -35,7 +41,6 @@ impl Cudnn {
         folder: &Path,
         elsewhere: impl Fn() -> Vec<PathBuf>,
     ) -> Result<Self, InstallError> {
-        static OPEN: Mutex<Option<Cudnn>> = Mutex::new(None);
         let folder = absolute(folder)?;
         let mut open = OPEN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         match *open {
@@ -50,9 +55,19 @@ impl Cudnn {
 
     /// Reads an install's version without validating the rest.
     ///
-    /// This loads one of its libraries for good. To compare installs, call it in child processes.
+    /// This loads one of its libraries for good. To compare installs, use [`Self::probe`].
     pub fn identify(folder: &Path) -> Result<Build, InstallError> {
         install::identify(&absolute(folder)?)
+    }
+
+    /// Like [`Self::identify`], in a child process. It loads nothing here, and survives a crash.
+    pub fn probe(folder: &Path) -> Result<Build, InstallError> {
+        install::probe(&absolute(folder)?)
+    }
+
+    /// The cuDNN that this process has opened, if it has.
+    pub fn current() -> Option<Cudnn> {
+        *OPEN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
     /// The version, and the CUDA that it was built for.
@@ -85,14 +100,30 @@ impl Cudnn {
         if status == cudnnStatus_t::CUDNN_STATUS_SUCCESS {
             return Ok(());
         }
-        let mut text = [0u8; 4096];
+        let text = self.take_last_error();
+        // A refusal comes with its whole chain of callers, of which the first says it all.
+        let detail = refusal::first_reason(&text).unwrap_or(&text).split_whitespace().join(" ");
+        let detail = detail.chars().take(MAX_DETAIL).collect();
+        Err(Error::Cudnn { call: call.to_string(), status: Status(status.0), detail })
+    }
+
+    /// Reads and clears this thread's last error text. Heuristics leave their refusals there too.
+    pub(crate) fn take_last_error(&self) -> String {
+        let mut text = vec![0u8; MAX_ERROR_TEXT];
         if let Ok(last_error) = self.api().cudnnGetLastErrorString {
             // SAFETY: cuDNN writes at most the length given, which leaves a final NUL.
             unsafe { last_error(text.as_mut_ptr().cast(), text.len() - 1) };
         }
-        let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
-        let detail = text.split_whitespace().join(" ");
-        Err(Error::Cudnn { call: call.to_string(), status: Status(status.0), detail })
+        CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// An older cuDNN answers a value that it does not know as if the caller had made a mistake.
+    pub(crate) fn require_version(&self, since: Version, what: impl fmt::Display) -> Result<()> {
+        let ours = self.version();
+        if ours >= since {
+            return Ok(());
+        }
+        Err(Error::NotSupported(format!("{what} needs cuDNN {since}, and this is {ours}")))
     }
 }
 

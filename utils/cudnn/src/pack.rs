@@ -6,20 +6,9 @@ use gpu::Buffer;
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::error::require;
 use crate::library::function;
-use crate::{Error, Handle, Plan, Result, Tensor, TensorInfo, TensorRole};
+use crate::{DataType, Error, Handle, Plan, Result, TensorId, TensorInfo, TensorRole};
 
 const WORKSPACE_ALIGNMENT: u64 = 128;
-
-/// One of the three ways to name a tensor of a graph.
-#[derive(Debug, Clone, Copy)]
-pub enum TensorId<'name> {
-    /// The token that the builder returned.
-    Tensor(Tensor),
-    /// cuDNN's number for it.
-    Uid(i64),
-    /// The name that it was given.
-    Name(&'name str),
-}
 
 /// What a tensor is bound to.
 #[derive(Debug, Clone)]
@@ -30,9 +19,21 @@ pub enum Binding {
     Scalar(f32),
 }
 
+/// Like [`Binding`], with a scalar of any type.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Value {
+    Buffer(Buffer),
+    F32(f32),
+    F64(f64),
+    I32(i32),
+    I64(i64),
+}
+
 macro_rules! conversions {
     ($($from:ty => $to:ty, $convert:expr;)*) => {$(
-        impl<'a> From<$from> for $to {
+        impl From<$from> for $to {
             fn from(value: $from) -> Self {
                 $convert(value)
             }
@@ -41,12 +42,35 @@ macro_rules! conversions {
 }
 
 conversions! {
-    Tensor => TensorId<'a>, TensorId::Tensor;
-    i64 => TensorId<'a>, TensorId::Uid;
-    &'a str => TensorId<'a>, TensorId::Name;
     Buffer => Binding, Binding::Buffer;
-    &'a Buffer => Binding, |buffer: &Buffer| Binding::Buffer(buffer.clone());
+    &Buffer => Binding, |buffer: &Buffer| Binding::Buffer(buffer.clone());
     f32 => Binding, Binding::Scalar;
+    Buffer => Value, Value::Buffer;
+    &Buffer => Value, |buffer: &Buffer| Value::Buffer(buffer.clone());
+    f32 => Value, Value::F32;
+    f64 => Value, Value::F64;
+    i32 => Value, Value::I32;
+    i64 => Value, Value::I64;
+    Binding => Value, |binding| match binding {
+        Binding::Buffer(buffer) => Value::Buffer(buffer),
+        Binding::Scalar(number) => Value::F32(number),
+    };
+}
+
+impl Value {
+    /// What cuDNN is given, and for a scalar its type.
+    fn pointer(&self) -> (*mut c_void, Option<DataType>) {
+        fn host<T>(number: &T, dtype: DataType) -> (*mut c_void, Option<DataType>) {
+            (std::ptr::from_ref(number).cast_mut().cast(), Some(dtype))
+        }
+        match self {
+            Value::Buffer(buffer) => (buffer.address() as *mut c_void, None),
+            Value::F32(number) => host(number, DataType::F32),
+            Value::F64(number) => host(number, DataType::F64),
+            Value::I32(number) => host(number, DataType::I32),
+            Value::I64(number) => host(number, DataType::I64),
+        }
+    }
 }
 
 /// A plan with memory for each tensor, ready to execute. It keeps that memory alive.
@@ -56,7 +80,7 @@ pub struct VariantPack {
     plan: Plan,
     workspace: Buffer,
     /// The descriptor points into this slice for scalars, so it must never move.
-    _bindings: Arc<[Binding]>,
+    _values: Arc<[Value]>,
 }
 
 impl Plan {
@@ -64,9 +88,24 @@ impl Plan {
     ///
     /// A buffer that is missing, short, misaligned, from another stream, or that overlaps one that
     /// the plan writes, is [`Error::Invalid`].
+    ///
+    /// For a cudarc slice that the caller keeps, use [`Self::lend`]. For a raw device pointer, make
+    /// a buffer with [`Buffer::from_raw`].
     pub fn bind<'name>(
         &self,
         bindings: impl IntoIterator<Item = (impl Into<TensorId<'name>>, impl Into<Binding>)>,
+        workspace: &Buffer,
+    ) -> Result<VariantPack> {
+        self.bind_values(
+            bindings.into_iter().map(|(id, binding)| (id, Into::<Binding>::into(binding))),
+            workspace,
+        )
+    }
+
+    /// Like [`Self::bind`], with scalars of any type. Each must have its tensor's.
+    pub fn bind_values<'name>(
+        &self,
+        bindings: impl IntoIterator<Item = (impl Into<TensorId<'name>>, impl Into<Value>)>,
         workspace: &Buffer,
     ) -> Result<VariantPack> {
         let graph = self.graph();
@@ -76,16 +115,18 @@ impl Plan {
         let (mut tensors, mut values) = (Vec::<&TensorInfo>::new(), Vec::new());
         for (id, value) in bindings {
             let (tensor, value) = (graph.tensor(id)?, value.into());
-            let TensorInfo { name, spec, role, uid } = tensor;
+            let TensorInfo { name, spec, role, uid, overwrites, .. } = tensor;
             require!(tensors.iter().all(|other| other.uid != *uid), "{name} is bound twice");
+            require!(overwrites.is_none(), "{name} is written to the buffer of what it updates");
             match (role, &value) {
-                (TensorRole::Scalar, Binding::Scalar(_)) => {}
-                (TensorRole::Input | TensorRole::Output, Binding::Buffer(buffer)) => {
+                (TensorRole::Input | TensorRole::Output, Value::Buffer(buffer)) => {
                     buffer.require(name, handle.gpu(), spec.bytes(), spec.alignment())?;
                 }
-                _ => {
-                    return Err(Error::Invalid(format!("{name} ({role:?}) cannot take {value:?}")));
-                }
+                _ => require!(
+                    *role == TensorRole::Scalar && value.pointer().1 == Some(spec.dtype()),
+                    "{name} ({role:?}, {:?}) cannot take {value:?}",
+                    spec.dtype()
+                ),
             }
             tensors.push(tensor);
             values.push(value);
@@ -103,28 +144,28 @@ impl Plan {
 
         let mut uses = vec![("the workspace", workspace.clone(), true)];
         for (tensor, value) in tensors.iter().zip(&values) {
-            if let Binding::Buffer(buffer) = value {
+            if let Value::Buffer(buffer) = value {
                 let used = buffer.slice(0..tensor.spec.bytes() as usize)?;
-                uses.push((&tensor.name, used, tensor.role == TensorRole::Output));
+                uses.push((&tensor.name, used, graph.writes(tensor)));
             }
         }
         Buffer::require_separate(&uses)?;
 
-        let values: Arc<[Binding]> = values.into();
-        let pointer = |value: &Binding| match value {
-            Binding::Buffer(buffer) => buffer.address() as *mut c_void,
-            Binding::Scalar(number) => std::ptr::from_ref(number).cast_mut().cast(),
-        };
-        let uids: Vec<_> = tensors.iter().map(|tensor| tensor.uid).collect();
+        let values: Arc<[Value]> = values.into();
+        let (mut uids, mut pointers) = (Vec::new(), Vec::new());
+        for (tensor, value) in tensors.iter().zip(&*values) {
+            let update = graph.tensors().iter().find(|other| other.overwrites == Some(tensor.uid));
+            for uid in [tensor.uid].into_iter().chain(update.map(|update| update.uid)) {
+                uids.push(uid);
+                pointers.push(value.pointer().0);
+            }
+        }
         let descriptor = Descriptor::new(handle.cudnn(), kind!(VARIANT_PACK), "")?
             .set(attr!(VARIANT_PACK_UNIQUE_IDS), &uids)?
-            .set(
-                attr!(VARIANT_PACK_DATA_POINTERS),
-                &values.iter().map(pointer).collect::<Vec<_>>(),
-            )?
+            .set(attr!(VARIANT_PACK_DATA_POINTERS), &pointers)?
             .set(attr!(VARIANT_PACK_WORKSPACE), &[workspace.address() as *mut c_void])?
             .finalize()?;
-        Ok(VariantPack { descriptor, plan: self.clone(), workspace, _bindings: values })
+        Ok(VariantPack { descriptor, plan: self.clone(), workspace, _values: values })
     }
 }
 

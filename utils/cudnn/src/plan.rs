@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::error::require;
-use crate::{EngineConfig, Graph, Notes, Origin, PlanTag, Result, Target};
+use crate::{EngineConfig, Error, Graph, Notes, Origin, PlanTag, Result, Status, Target, Version};
 
 /// A built config: its kernels are chosen or compiled, and its workspace is known. Clones share it.
 #[derive(Debug, Clone)]
@@ -28,24 +28,28 @@ pub(crate) struct Built {
 /// Each graph must be built with [`crate::GraphBuilder::dynamic_shapes`].
 #[derive(Debug, Clone)]
 pub struct KernelCache {
-    descriptor: Arc<Descriptor>,
+    /// Building writes to the cache, and clones share it, so they take turns.
+    descriptor: Arc<Mutex<Arc<Descriptor>>>,
     graph: Graph,
 }
 
 impl KernelCache {
     /// An empty cache for graphs with the operations of `graph`.
     pub fn new(graph: &Graph) -> Result<Self> {
-        let descriptor = Descriptor::new(graph.target().cudnn(), kind!(KERNEL_CACHE), "")?
+        let cudnn = graph.target().cudnn();
+        cudnn.require_version(Version(90500), "a kernel cache")?;
+        let descriptor = Descriptor::new(cudnn, kind!(KERNEL_CACHE), "")?
             .link(attr!(KERNEL_CACHE_OPERATION_GRAPH), &[graph.descriptor()])?
             .finalize()?;
-        Ok(KernelCache { descriptor, graph: graph.clone() })
+        Ok(KernelCache { descriptor: Arc::new(Mutex::new(descriptor)), graph: graph.clone() })
     }
 
     /// Builds `config`, compiling only if no kernel in the cache serves it.
     pub fn build(&mut self, config: &EngineConfig) -> Result<Plan> {
         let (ours, theirs) = (self.graph.tag(), config.graph.tag());
         require!(ours == theirs, "a kernel cache for {ours} cannot serve {theirs}");
-        config.build_plan(config.graph.target(), Some(&self.descriptor))
+        let kernels = self.descriptor.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        config.build_plan(config.graph.target(), Some(&kernels))
     }
 }
 
@@ -83,12 +87,20 @@ impl Plan {
         fill: impl FnOnce(Descriptor) -> Result<Descriptor>,
     ) -> Result<Plan> {
         let started = Instant::now();
-        let descriptor = target.in_turn(|| {
+        let descriptor = target.locked(|| {
             let plan = Descriptor::new(target.cudnn(), kind!(EXECUTION_PLAN), tag)?;
             let (handle, profile) =
                 (attr!(EXECUTION_PLAN_HANDLE), attr!(EXECUTION_PLAN_DEVICEPROP));
             fill(target.attach(plan, Some(handle), Some(profile))?)?.finalize()
-        })?;
+        });
+        let is_compiled_for_profile = target.handle().is_none() && notes.compiles_at_run_time();
+        let descriptor =
+            descriptor.map_err(|error| match error.status().map(Status::category) {
+                Some(Status::EXECUTION_FAILED) if is_compiled_for_profile => {
+                    Error::NeedsDriver(tag.to_string())
+                }
+                _ => error,
+            })?;
         Ok(Plan(Arc::new(Built {
             workspace_bytes: descriptor.get::<i64>(attr!(EXECUTION_PLAN_WORKSPACE_SIZE))? as u64,
             descriptor,

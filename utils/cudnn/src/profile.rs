@@ -1,11 +1,13 @@
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use itertools::Itertools;
 use serde_json::{Map, Value};
 
 use crate::descriptor::{Descriptor, attr, kind};
+use crate::embedded::Embedded;
 use crate::error::require;
-use crate::{Cudnn, Error, Handle, Result};
+use crate::{Cudnn, Error, Handle, Result, Version, install};
 
 /// cuDNN's heuristics divide by several of these.
 const POSITIVE: [&str; 14] = [
@@ -28,6 +30,41 @@ const POSITIVE: [&str; 14] = [
 /// cuDNN 9.29 requires these, and 9.19 does not write them.
 const ADDED_LATER: [&str; 3] = ["smCountOrigin", "oversizedSharedMemoryPerBlock", "memoryBusWidth"];
 
+/// The library that stands where no driver is, or why it would not load. `Driver::load` is asked
+/// first and remembers its answer, so it goes on saying that there is no driver.
+static NO_DRIVER: LazyLock<Result<Option<Embedded>, String>> = LazyLock::new(|| {
+    if !gpu::Driver::load().is_err_and(|error| error.is_driver_absent()) {
+        return Ok(None);
+    }
+    let library = Embedded::no_driver().map_err(|cause| cause.to_string())?;
+    install::open_library(&library.path).map(|_| Some(library))
+});
+
+/// A profile that comes with this crate.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BundledProfile {
+    /// Such as `h100`.
+    pub name: &'static str,
+    /// The compute capability: 90 is sm_90.
+    pub arch: u32,
+    /// Whether it is the H100's edited to a card's published figures, and not read from the card.
+    pub is_derived: bool,
+    /// What [`DeviceProfile::from_json`] reads.
+    pub json: &'static str,
+}
+
+macro_rules! bundled {
+    ($name:literal, $arch:literal, is_derived: $is_derived:literal) => {
+        BundledProfile {
+            name: $name,
+            arch: $arch,
+            is_derived: $is_derived,
+            json: include_str!(concat!("../devices/", $name, ".json")),
+        }
+    };
+}
+
 /// cuDNN's description of a GPU. With one, cuDNN plans for that GPU on a machine that has none.
 #[derive(Debug, Clone)]
 pub struct DeviceProfile {
@@ -37,8 +74,36 @@ pub struct DeviceProfile {
 }
 
 impl DeviceProfile {
+    /// The first cuDNN that plans for a profile.
+    pub const SINCE: Version = Version(90800);
+
+    /// The profiles that come with this crate.
+    pub const BUNDLED: &[BundledProfile] = &[
+        bundled!("h100", 90, is_derived: false),
+        bundled!("h200", 90, is_derived: false),
+        bundled!("a100", 80, is_derived: true),
+        bundled!("rtx4090", 89, is_derived: true),
+        bundled!("t4", 75, is_derived: true),
+        bundled!("b200", 100, is_derived: true),
+        bundled!("rtx5090", 120, is_derived: true),
+    ];
+
+    /// One of [`Self::BUNDLED`], by its name.
+    pub fn bundled(cudnn: Cudnn, name: &str) -> Result<Self> {
+        let found = Self::BUNDLED.iter().find(|known| known.name.eq_ignore_ascii_case(name.trim()));
+        let unknown = || {
+            let names = Self::BUNDLED.iter().map(|known| known.name).join(", ");
+            Error::Invalid(format!("there is no profile {name:?}: the profiles are {names}"))
+        };
+        Self::from_json(cudnn, found.ok_or_else(unknown)?.json)
+    }
+
     /// Reads the JSON that [`Self::to_json`] or cuDNN itself wrote.
+    ///
+    /// Where there is no driver, this loads a `libcuda.so.1` that refuses every call, since cuDNN
+    /// otherwise keeps its run-time compiled engines to itself. [`gpu::Driver`] never takes it.
     pub fn from_json(cudnn: Cudnn, json: &str) -> Result<Self> {
+        cudnn.require_version(Self::SINCE, "a device profile")?;
         let mut fields: Map<String, Value> = serde_json::from_str(json)
             .map_err(|error| Error::Invalid(format!("not a device profile ({error})")))?;
         let has_name = fields.get("deviceName").is_some_and(Value::is_string);
@@ -65,6 +130,7 @@ impl DeviceProfile {
             )
             .and_then(Descriptor::finalize)
             .map_err(|error| Error::Invalid(format!("cuDNN refuses the profile: {error}")))?;
+        LazyLock::force(&NO_DRIVER);
         Ok(DeviceProfile { cudnn, fields: Arc::new(fields), descriptor })
     }
 
@@ -76,6 +142,7 @@ impl DeviceProfile {
 
     /// Describes the GPU behind a handle.
     pub fn of(handle: &Handle) -> Result<Self> {
+        handle.cudnn().require_version(Self::SINCE, "a device profile")?;
         let descriptor = handle.with_raw(|raw| {
             Descriptor::new(handle.cudnn(), kind!(DEVICEPROP), "")?
                 .set(attr!(DEVICEPROP_HANDLE), &[raw])?
@@ -90,6 +157,12 @@ impl DeviceProfile {
     /// The profile in cuDNN's own format.
     pub fn to_json(&self) -> String {
         format!("{:#}\n", Value::from((*self.fields).clone()))
+    }
+
+    /// Why cuDNN cannot answer for its run-time compiled engines here, if this machine forbids
+    /// loading a library from memory.
+    pub fn why_no_compiled_engines(&self) -> Option<&'static str> {
+        NO_DRIVER.as_ref().err().map(String::as_str)
     }
 
     /// The library that plans for it.

@@ -1,72 +1,8 @@
-use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
-
-use cudnn_sys::cudnnHandle_t;
-use gpu::Gpu;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 use crate::descriptor::{Attribute, Descriptor};
-use crate::library::call;
-use crate::{Cudnn, DeviceProfile, Result};
-
-/// cuDNN's state for one GPU and one stream. Clones share it.
-///
-/// cuDNN forbids two threads to use a handle at once, so they take turns here. Threads that should
-/// work in parallel each need their own.
-#[derive(Debug, Clone)]
-pub struct Handle(Arc<OwnedHandle>);
-
-#[derive(Debug)]
-struct OwnedHandle {
-    cudnn: Cudnn,
-    gpu: Gpu,
-    raw: cudnnHandle_t,
-    turn: Mutex<()>,
-}
-
-// SAFETY: a handle may move between threads.
-unsafe impl Send for OwnedHandle {}
-// SAFETY: `raw` is used only while `turn` is locked.
-unsafe impl Sync for OwnedHandle {}
-
-impl Handle {
-    /// Creates a handle that queues its work on `gpu`'s stream.
-    pub fn new(cudnn: Cudnn, gpu: &Gpu) -> Result<Self> {
-        gpu.make_current()?;
-        let mut raw = null_mut();
-        // SAFETY: `raw` outlives the call.
-        unsafe { call!(cudnn, cudnnCreate(&mut raw)) }?;
-        let handle = OwnedHandle { cudnn, gpu: gpu.clone(), raw, turn: Mutex::new(()) };
-        // SAFETY: the handle is live, and keeps the stream alive.
-        unsafe { call!(cudnn, cudnnSetStream(raw, gpu.stream().cu_stream().cast())) }?;
-        Ok(Handle(Arc::new(handle)))
-    }
-
-    /// The library.
-    pub fn cudnn(&self) -> Cudnn {
-        self.0.cudnn
-    }
-
-    /// The GPU and stream.
-    pub fn gpu(&self) -> &Gpu {
-        &self.0.gpu
-    }
-
-    /// Lends the raw handle, with its GPU current and other threads kept out.
-    pub fn with_raw<T>(&self, work: impl FnOnce(cudnnHandle_t) -> Result<T>) -> Result<T> {
-        let _turn = self.0.turn.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        self.gpu().make_current()?;
-        work(self.0.raw)
-    }
-}
-
-impl Drop for OwnedHandle {
-    fn drop(&mut self) {
-        if let (Ok(()), Ok(destroy)) = (self.gpu.make_current(), &self.cudnn.api().cudnnDestroy) {
-            // SAFETY: graphs and plans hold a clone of their handle, so none is left.
-            unsafe { destroy(self.raw) };
-        }
-    }
-}
+use crate::{Cudnn, DeviceProfile, Handle, Result};
 
 /// What to plan for. Planning calls are the same for both; only a GPU can execute.
 #[derive(Debug, Clone)]
@@ -118,6 +54,14 @@ impl Target {
         }
     }
 
+    /// Bytes of device memory.
+    pub fn memory(&self) -> u64 {
+        match self {
+            Target::Gpu(handle) => handle.gpu().info().memory,
+            Target::Profile(profile) => profile.memory(),
+        }
+    }
+
     /// The same device with a handle of its own, for another thread to build plans with.
     pub fn for_another_thread(&self) -> Result<Target> {
         match self {
@@ -126,8 +70,36 @@ impl Target {
         }
     }
 
+    /// Does `work` for each item on up to `threads` threads, each with a target of its own. The
+    /// results keep the items' order. It is for building plans, which may each compile for a second.
+    pub fn on_threads<Item: Sync, T: Send>(
+        &self,
+        threads: usize,
+        items: &[Item],
+        work: impl Fn(&Target, &Item) -> T + Sync,
+    ) -> Result<Vec<T>> {
+        let next = AtomicUsize::new(0);
+        let take_items = || {
+            let own = self.for_another_thread()?;
+            let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            let done = indices.map_while(|index| Some((index, work(&own, items.get(index)?))));
+            Result::Ok(done.collect::<Vec<_>>())
+        };
+        let shares: Result<Vec<_>> = thread::scope(|scope| {
+            let running: Vec<_> =
+                (0..threads.max(1).min(items.len())).map(|_| scope.spawn(take_items)).collect();
+            let ended = running.into_iter().map(|thread| thread.join());
+            ended
+                .map(|share| share.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        });
+        let mut results: Vec<_> = shares?.into_iter().flatten().collect();
+        results.sort_by_key(|(index, _)| *index);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
+    }
+
     /// Runs backend calls that may use the handle, directly or through a graph that holds it.
-    pub(crate) fn in_turn<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn locked<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         match self {
             Target::Gpu(handle) => handle.with_raw(|_| work()),
             Target::Profile(_) => work(),
@@ -142,7 +114,7 @@ impl Target {
         for_profile: Option<Attribute>,
     ) -> Result<Descriptor> {
         match (self, for_handle, for_profile) {
-            (Target::Gpu(handle), Some(attribute), _) => descriptor.set(attribute, &[handle.0.raw]),
+            (Target::Gpu(handle), Some(attribute), _) => descriptor.set(attribute, &[handle.raw()]),
             (Target::Profile(profile), _, Some(attribute)) => {
                 descriptor.link(attribute, &[&profile.descriptor])
             }

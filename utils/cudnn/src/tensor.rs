@@ -1,62 +1,5 @@
-use cudnn_sys::cudnnDataType_t as Raw;
-
-use crate::Result;
-use crate::descriptor::Named;
 use crate::error::require;
-
-/// The type of a tensor's elements.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DataType {
-    /// IEEE double precision.
-    F64,
-    /// IEEE single precision.
-    F32,
-    /// IEEE half precision.
-    F16,
-    /// bfloat16.
-    Bf16,
-    /// FP8 with four exponent and three fraction bits.
-    F8E4M3,
-    /// Signed 8-bit integers.
-    I8,
-    /// Signed 32-bit integers.
-    I32,
-}
-
-impl DataType {
-    /// The size of one element.
-    pub fn bytes(self) -> u64 {
-        match self {
-            DataType::F64 => 8,
-            DataType::F32 | DataType::I32 => 4,
-            DataType::F16 | DataType::Bf16 => 2,
-            DataType::F8E4M3 | DataType::I8 => 1,
-        }
-    }
-
-    pub(crate) fn raw(self) -> Named<Raw> {
-        match self {
-            DataType::F64 => Named(Raw::CUDNN_DATA_DOUBLE, "DOUBLE"),
-            DataType::F32 => Named(Raw::CUDNN_DATA_FLOAT, "FLOAT"),
-            DataType::F16 => Named(Raw::CUDNN_DATA_HALF, "HALF"),
-            DataType::Bf16 => Named(Raw::CUDNN_DATA_BFLOAT16, "BFLOAT16"),
-            DataType::F8E4M3 => Named(Raw::CUDNN_DATA_FP8_E4M3, "FP8_E4M3"),
-            DataType::I8 => Named(Raw::CUDNN_DATA_INT8, "INT8"),
-            DataType::I32 => Named(Raw::CUDNN_DATA_INT32, "INT32"),
-        }
-    }
-
-    /// The type that pointwise operations and virtual tensors use.
-    pub(crate) fn intermediate(self) -> DataType {
-        if self == DataType::F64 { DataType::F64 } else { DataType::F32 }
-    }
-
-    /// The type that a convolution sums in.
-    pub(crate) fn accumulator(self) -> DataType {
-        if self == DataType::I8 { DataType::I32 } else { self.intermediate() }
-    }
-}
+use crate::{DataType, Result};
 
 /// The order of a packed tensor in memory. Dimensions are always given as N, C, spatial sizes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -160,7 +103,8 @@ impl TensorSpec {
         let axes = self.described_dims().into_iter().zip(&self.strides);
         let reach = axes.map(|(size, stride)| size.saturating_sub(1).saturating_mul(*stride));
         let span = reach.fold(1, u64::saturating_add);
-        span.saturating_mul(self.lanes()).saturating_mul(self.dtype.bytes())
+        let bits = u128::from(span.saturating_mul(self.lanes())) * u128::from(self.dtype.bits());
+        if span == u64::MAX { span } else { bits.div_ceil(8).try_into().unwrap_or(u64::MAX) }
     }
 
     pub(crate) fn with_dtype(self, dtype: DataType) -> Self {
@@ -169,6 +113,10 @@ impl TensorSpec {
 
     pub(crate) fn validate(&self, name: &str) -> Result<()> {
         let TensorSpec { dims, strides, alignment, .. } = self;
+        require!(
+            self.dtype != DataType::FastF32ForF8,
+            "{name} is FastF32ForF8, which only math can be"
+        );
         require!((1..=8).contains(&dims.len()), "{name} has {} dimensions, not 1 to 8", dims.len());
         let fits = |size: &u64| (1..=i32::MAX as u64).contains(size);
         require!(dims.iter().all(fits), "{name} is {dims:?}: sizes run from 1 to {}", i32::MAX);
@@ -205,6 +153,12 @@ mod tests {
         assert_eq!(spec(Layout::Vectors(4)).strides(), [30, 15, 5, 1]);
         assert_eq!(spec(Layout::Vectors(4)).described_dims(), [2, 2, 3, 5]);
         assert_eq!(spec(Layout::Vectors(4)).bytes(), 240);
+    }
+
+    #[test]
+    fn types_under_a_byte_are_packed() {
+        let bytes = |dtype| TensorSpec::new(dtype, &[3, 3], Layout::ChannelsFirst).bytes();
+        assert_eq!([DataType::I4, DataType::F4E2M1, DataType::I64].map(bytes), [5, 5, 72]);
     }
 
     #[test]

@@ -2,9 +2,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, result};
 
-use crate::{Error, Gpu, Result};
+use crate::{Error, Gpu, Result, keep_for_recording};
 
 /// A range of device memory. Clones and slices share the allocation and keep it alive.
 ///
@@ -12,25 +12,72 @@ use crate::{Error, Gpu, Result};
 /// its release included, is ordered on the stream that allocated it.
 #[derive(Clone)]
 pub struct Buffer {
-    _owner: Arc<dyn Send + Sync>,
+    _owner: Arc<Owner>,
     stream: Arc<CudaStream>,
     allocation: Range<u64>,
     range: Range<u64>,
 }
 
+/// Whatever frees the memory when it is dropped.
+struct Owner(Arc<dyn Send + Sync>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // Freeing on a stream that is being captured would spoil the capture.
+        keep_for_recording(&self.0);
+    }
+}
+
+/// Takes the slice over. Do not clone one to get here: that copies its memory, and kernels would
+/// write into the copy. To keep a slice, lend it to a plan with `cudnn::Plan::lend`.
 impl<T: 'static> From<CudaSlice<T>> for Buffer {
-    fn from(slice: CudaSlice<T>) -> Self {
+    fn from(mut slice: CudaSlice<T>) -> Self {
         let stream = slice.stream().clone();
-        let start = slice.device_ptr(&stream).0;
-        let range = start..start + slice.num_bytes() as u64;
-        Buffer { _owner: Arc::new(slice), stream, allocation: range.clone(), range }
+        // This makes the stream wait for any other stream that still reads or writes the slice.
+        let start = slice.device_ptr_mut(&stream).0;
+        Buffer::new(stream, start..start + slice.num_bytes() as u64, Arc::new(slice))
+    }
+}
+
+impl Gpu {
+    /// Allocates `bytes` of device memory with arbitrary contents, aligned to 256 bytes.
+    ///
+    /// It is refused during a capture, where the memory would exist only while the recording runs.
+    pub fn alloc(&self, bytes: usize) -> Result<Buffer> {
+        if self.is_capturing()? {
+            return Err(Error::Invalid("memory must be allocated before a capture starts".into()));
+        }
+        // SAFETY: any bit pattern is a valid `u8`. CUDA refuses an empty allocation.
+        let memory = unsafe { self.stream().alloc::<u8>(bytes.max(1)) }?;
+        Buffer::from(memory).slice(0..bytes)
+    }
+
+    /// Allocates a buffer and copies `bytes` into it.
+    pub fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = self.alloc(bytes.len())?;
+        buffer.write(bytes)?;
+        Ok(buffer)
     }
 }
 
 impl Buffer {
+    /// Refers to memory that someone else owns, such as a PyTorch tensor's `data_ptr()`.
+    ///
+    /// # Safety
+    /// `bytes` from `address` on must be memory of `gpu`. It must stay allocated until all work
+    /// queued through this buffer, its clones and recordings of them has ended. The caller orders
+    /// that work against the owner's, for example with [`Gpu::synchronize`].
+    pub unsafe fn from_raw(gpu: &Gpu, address: u64, bytes: usize) -> Buffer {
+        Buffer::new(gpu.stream().clone(), address..address + bytes as u64, Arc::new(()))
+    }
+
+    fn new(stream: Arc<CudaStream>, range: Range<u64>, owner: Arc<dyn Send + Sync>) -> Buffer {
+        Buffer { _owner: Arc::new(Owner(owner)), stream, allocation: range.clone(), range }
+    }
+
     /// The device address of the first byte.
     pub fn address(&self) -> u64 {
-        crate::keep_for_recording(self);
+        keep_for_recording(self);
         self.range.start
     }
 

@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
+use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaStream, result::device};
 
-use crate::{Buffer, Result};
+use crate::Result;
 
 /// What the driver says about a GPU.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -104,17 +105,8 @@ impl Gpu {
         Ok(self.stream.context().mem_get_info()?.0 as u64)
     }
 
-    /// Allocates `bytes` of device memory with arbitrary contents, aligned to 256 bytes.
-    pub fn alloc(&self, bytes: usize) -> Result<Buffer> {
-        // SAFETY: any bit pattern is a valid `u8`. CUDA refuses an empty allocation.
-        let memory = unsafe { self.stream.alloc::<u8>(bytes.max(1)) }?;
-        Buffer::from(memory).slice(0..bytes)
-    }
-
-    /// Allocates a buffer and copies `bytes` into it.
-    pub fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
-        let buffer = self.alloc(bytes.len())?;
-        buffer.write(bytes)?;
-        Ok(buffer)
+    /// Whether the stream is being captured, so that its work is recorded and does not run.
+    pub fn is_capturing(&self) -> Result<bool> {
+        Ok(self.stream.capture_status()? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 }

@@ -52,12 +52,11 @@ impl Driver {
     }
 
     /// Opens a GPU's primary context, with a new stream.
+    ///
+    /// cudarc's event tracking stays on, so its slices are safe to use on further streams.
     pub fn open(&self, ordinal: usize) -> Result<Gpu> {
         self.start()?;
-        let context = CudaContext::new(ordinal)?;
-        // SAFETY: every `Buffer` is used only on the stream that allocated it.
-        unsafe { context.disable_event_tracking() };
-        Gpu::from_stream(context.new_stream()?)
+        Gpu::from_stream(CudaContext::new(ordinal)?.new_stream()?)
     }
 
     /// Looks up a function that cudarc lacks, or binds under a name that only new drivers have.

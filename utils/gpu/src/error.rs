@@ -43,6 +43,11 @@ impl Error {
         matches!(self, Error::Cuda { code: 2, .. } | Error::Init(2))
     }
 
+    /// Whether the loader found no `libcuda.so.1` at all, as opposed to a broken one.
+    pub fn is_driver_absent(&self) -> bool {
+        matches!(self, Error::Load { detail, .. } if detail.starts_with("libcuda.so.1: cannot open"))
+    }
+
     pub(crate) fn load(library: impl std::fmt::Display, error: &libloading::Error) -> Self {
         let detail =
             std::error::Error::source(error).map_or(error.to_string(), ToString::to_string);

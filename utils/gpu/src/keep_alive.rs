@@ -21,16 +21,23 @@ pub fn keep_for_recording<T: Clone + Send + 'static>(thing: &T) {
     }
 }
 
-/// Runs `capture`, and returns all that was used meanwhile.
-pub(crate) fn collect<T>(capture: impl FnOnce() -> T) -> (T, Arc<Kept>) {
-    let kept = Arc::<Kept>::default();
-    let ours = Arc::downgrade(&kept);
-    lock(&CAPTURES).push(ours.clone());
-    OPEN.fetch_add(1, Ordering::SeqCst);
-    let result = capture();
-    OPEN.fetch_sub(1, Ordering::SeqCst);
-    lock(&CAPTURES).retain(|other| !other.ptr_eq(&ours));
-    (result, kept)
+/// Collects all that is used, for as long as it lives.
+pub(crate) struct Collector(pub Arc<Kept>);
+
+impl Collector {
+    pub fn start() -> Self {
+        let kept = Arc::<Kept>::default();
+        lock(&CAPTURES).push(Arc::downgrade(&kept));
+        OPEN.fetch_add(1, Ordering::SeqCst);
+        Collector(kept)
+    }
+}
+
+impl Drop for Collector {
+    fn drop(&mut self) {
+        OPEN.fetch_sub(1, Ordering::SeqCst);
+        lock(&CAPTURES).retain(|other| other.as_ptr() != Arc::as_ptr(&self.0));
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
@@ -44,7 +51,10 @@ mod tests {
     #[test]
     fn only_what_a_capture_uses_lives_as_long_as_it() {
         let (inside, outside) = (Arc::new(()), Arc::new(()));
-        let ((), kept) = collect(|| keep_for_recording(&inside));
+        let collector = Collector::start();
+        keep_for_recording(&inside);
+        let kept = collector.0.clone();
+        drop(collector);
         keep_for_recording(&outside);
         assert_eq!([&inside, &outside].map(Arc::strong_count), [2, 1]);
         drop(kept);

@@ -4,7 +4,7 @@
 //! - [`Gpu`] is one device with one stream, and [`Buffer`] is shared, untyped memory on it.
 //! - [`Nvrtc`] compiles CUDA source to a CUBIN with no GPU, and [`Kernel`] launches the result.
 //! - [`Recording`] captures work as a CUDA graph, replays it and names its kernels.
-//! - [`Timer`] measures work with CUDA events.
+//! - [`Timer`] measures work with CUDA events, and [`Timing`] compares several pieces fairly.
 //!
 //! ```no_run
 //! let gpu = gpu::Driver::load()?.open(0)?;
@@ -34,4 +34,4 @@ pub use keep_alive::keep_for_recording;
 pub use kernel::{Argument, Kernel, Launch, Module};
 pub use nvrtc::{Nvrtc, Source};
 pub use recording::Recording;
-pub use timer::Timer;
+pub use timer::{Timer, Timing};

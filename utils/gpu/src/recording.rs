@@ -1,11 +1,12 @@
 use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use cudarc::driver::{CudaGraph, sys};
 
-use crate::keep_alive::{self, Kept};
+use crate::keep_alive::{Collector, Kept};
 use crate::{Driver, Error, Gpu, Result};
 
 /// Work captured as a CUDA graph. One launch replays all of it, with no gaps between kernels.
@@ -24,16 +25,11 @@ impl<'work> Recording<'work> {
         repeats: usize,
         work: &'work dyn Fn() -> Result<(), E>,
     ) -> Result<Self, E> {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-        gpu.stream().begin_capture(mode).map_err(Error::from)?;
-        let (queued, used) = keep_alive::collect(|| (0..repeats).try_for_each(|_| work()));
-        // The capture must end even when the work failed, or the stream stays unusable.
-        let graph = gpu.stream().end_capture(flags);
-        queued?;
-        let graph = graph.map_err(Error::from)?;
-        let graph = graph.ok_or_else(|| Error::Invalid("nothing was captured".into()))?;
-        Ok(Recording { graph, _used: used, work: PhantomData })
+        let used = Collector::start();
+        let capture = Capture::begin(gpu)?;
+        (0..repeats).try_for_each(|_| work())?;
+        let graph = capture.end()?.ok_or_else(|| Error::Invalid("nothing was captured".into()))?;
+        Ok(Recording { graph, _used: used.0.clone(), work: PhantomData })
     }
 
     /// Queues the captured work.
@@ -63,6 +59,32 @@ impl<'work> Recording<'work> {
             });
         }
         Ok(names)
+    }
+}
+
+/// An open capture. It ends however the work does, or the stream would stay unusable.
+struct Capture<'gpu>(&'gpu Gpu);
+
+impl<'gpu> Capture<'gpu> {
+    fn begin(gpu: &'gpu Gpu) -> Result<Self> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        gpu.stream().begin_capture(mode)?;
+        Ok(Capture(gpu))
+    }
+
+    fn end(self) -> Result<Option<CudaGraph>> {
+        ManuallyDrop::new(self).instantiate()
+    }
+
+    fn instantiate(&self) -> Result<Option<CudaGraph>> {
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        Ok(self.0.stream().end_capture(flags)?)
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        self.instantiate().ok();
     }
 }
 

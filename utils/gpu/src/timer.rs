@@ -9,6 +9,7 @@ const SAMPLE_MICROS: f64 = 300.0;
 const MAX_REPEATS: usize = 16;
 /// Past this length, the tens of microseconds that a launch takes the host no longer show.
 const LONG_MICROS: f64 = 5000.0;
+const BUDGET_MICROS: f64 = 50_000.0;
 
 /// Times one piece of work, as often as asked.
 ///
@@ -60,6 +61,48 @@ impl<'work, E: From<Error>> Timer<'work, E> {
     }
 }
 
+/// What several samples of one piece of work come to.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The median, in microseconds.
+    pub micros: f64,
+    /// Half the interquartile range, over the median.
+    pub spread: f64,
+    /// How many samples it rests on.
+    pub samples: usize,
+}
+
+impl Timing {
+    /// Summarises samples, if there are any.
+    pub fn of(mut samples: Vec<f64>) -> Option<Timing> {
+        samples.sort_by(f64::total_cmp);
+        let (count, quarter) = (samples.len(), samples.len() / 4);
+        let micros = (samples.get(count / 2)? + samples[(count - 1) / 2]) / 2.0;
+        let spread = (samples[count - 1 - quarter] - samples[quarter]) / 2.0 / micros;
+        Some(Timing { micros, spread, samples: count })
+    }
+
+    /// Samples each timer once in each round, so that a change of clock speed affects all alike.
+    ///
+    /// There is at least one round. Work that has had 50 ms sits out the rest: its noise is small.
+    pub fn in_rounds<'a, 'work: 'a, E: From<Error> + 'work>(
+        timers: impl IntoIterator<Item = &'a Timer<'work, E>>,
+        rounds: usize,
+    ) -> Result<Vec<Timing>, E> {
+        let timers: Vec<_> = timers.into_iter().collect();
+        let mut samples = vec![Vec::new(); timers.len()];
+        for _ in 0..rounds.max(1) {
+            for (timer, samples) in timers.iter().zip(&mut samples) {
+                if samples.iter().sum::<f64>() < BUDGET_MICROS {
+                    samples.push(timer.sample()?);
+                }
+            }
+        }
+        Ok(samples.into_iter().filter_map(Timing::of).collect())
+    }
+}
+
 /// cudarc's `elapsed_ms` binds a version of this call that needs a 12.8 driver.
 fn elapsed_micros(start: &CudaEvent, stop: &CudaEvent) -> Result<f64> {
     type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> c_uint;
@@ -73,5 +116,17 @@ fn elapsed_micros(start: &CudaEvent, stop: &CudaEvent) -> Result<f64> {
     match code {
         0 => Ok(f64::from(millis) * 1e3),
         code => Err(Error::Cuda { code, name: "cuEventElapsedTime failed".into() }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outlier_moves_neither_median_nor_spread() {
+        let timing = Timing::of(vec![10.0, 900.0, 9.0, 11.0, 8.0]);
+        assert_eq!(timing, Some(Timing { micros: 10.0, spread: 0.1, samples: 5 }));
+        assert_eq!(Timing::of(Vec::new()), None);
     }
 }

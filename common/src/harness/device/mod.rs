@@ -17,11 +17,11 @@ use crate::Invalid;
 
 /// h100 and h200 were read from the cards. The others are h100 edited to published figures.
 pub const PROFILES: [(&str, &str); 5] = [
-    ("h100", include_str!("../../../devices/h100.json")),
-    ("h200", include_str!("../../../devices/h200.json")),
-    ("a100", include_str!("../../../devices/a100.json")),
-    ("rtx4090", include_str!("../../../devices/rtx4090.json")),
-    ("t4", include_str!("../../../devices/t4.json")),
+    ("h100", include_str!("../../../../utils/cudnn/devices/h100.json")),
+    ("h200", include_str!("../../../../utils/cudnn/devices/h200.json")),
+    ("a100", include_str!("../../../../utils/cudnn/devices/a100.json")),
+    ("rtx4090", include_str!("../../../../utils/cudnn/devices/rtx4090.json")),
+    ("t4", include_str!("../../../../utils/cudnn/devices/t4.json")),
 ];
 
 /// The value of `--device`.

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::{Value, json};
 
-use super::Rule;
+use super::rule::Rule;
 use crate::{KnobType, PlanTag, Version};
 
 type Parsed<T> = Result<T, String>;

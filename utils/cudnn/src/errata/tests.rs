@@ -1,4 +1,5 @@
 use super::*;
+use crate::Version;
 
 fn forms() -> Errata {
     Errata::from_json(include_str!("../../tests/data/errata-forms.json")).unwrap()

@@ -1,5 +1,9 @@
 use std::path::PathBuf;
 
+use itertools::Itertools;
+
+use crate::Build;
+
 /// Why a folder is not a usable cuDNN 9. cuDNN itself aborts or crashes on most of these.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
@@ -48,4 +52,41 @@ pub enum InstallError {
     /// A process can hold one cuDNN only, and it has this one.
     #[error("this process already uses the cuDNN in {}", .0.display())]
     AlreadyOpen(PathBuf),
+    /// The search found no cuDNN in these folders.
+    #[error(
+        "there is no cuDNN in {}. Install one (pip: nvidia-cudnn-cu13), or name its folder with CUDNN_PATH",
+        .0.iter().map(|folder| folder.display()).join(", ")
+    )]
+    NotFound(Vec<PathBuf>),
+    /// The process that was to read its version crashed, hung or could not start.
+    #[error("the version of {} cannot be read: {detail}", file.display())]
+    Unidentified {
+        /// The library.
+        file: PathBuf,
+        /// What became of the process.
+        detail: String,
+    },
+    /// It was built for a newer CUDA than the driver serves.
+    #[error(
+        "{build} in {} needs a newer driver: this one serves CUDA {}.{}",
+        folder.display(), driver / 1000, driver % 1000 / 10
+    )]
+    DriverTooOld {
+        /// The install.
+        folder: PathBuf,
+        /// What it is.
+        build: Build,
+        /// The newest CUDA that the driver serves: 12040 is 12.4.
+        driver: u32,
+    },
+    /// It is sound, and too old for the job.
+    #[error("{build} in {} is too old {job}", folder.display())]
+    TooOld {
+        /// The install.
+        folder: PathBuf,
+        /// What it is.
+        build: Build,
+        /// Such as "for sm_120".
+        job: String,
+    },
 }

@@ -8,7 +8,7 @@ use elf::{ElfStream, endian::AnyEndian};
 use itertools::Itertools;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::InstallError;
+use super::error::InstallError;
 
 /// Checks that `file` is whole. The loader maps a cut file without complaint, then dies of SIGBUS.
 pub(super) fn check(file: &Path) -> Result<(), InstallError> {
@@ -29,7 +29,7 @@ pub(super) fn check(file: &Path) -> Result<(), InstallError> {
 }
 
 /// Opens a path or a name for the life of the process, resolving every symbol now.
-pub(super) fn open(library: &Path) -> Result<ManuallyDrop<libloading::Library>, String> {
+pub(crate) fn open(library: &Path) -> Result<ManuallyDrop<libloading::Library>, String> {
     // SAFETY: the initialisers of NVIDIA's libraries have no preconditions.
     match unsafe { Library::open(Some(library.as_os_str()), RTLD_NOW | RTLD_LOCAL) } {
         Ok(opened) => Ok(ManuallyDrop::new(opened.into())),
@@ -39,18 +39,21 @@ pub(super) fn open(library: &Path) -> Result<ManuallyDrop<libloading::Library>, 
     }
 }
 
-/// Checks and opens one of cuDNN's own libraries, and blames the right party for a failure.
-pub(crate) fn open_part(file: &Path) -> Result<ManuallyDrop<libloading::Library>, InstallError> {
+/// Checks and opens one of cuDNN's own libraries.
+pub(super) fn open_part(file: &Path) -> Result<ManuallyDrop<libloading::Library>, InstallError> {
     check(file)?;
-    open(file).map_err(|detail| {
-        let blames_file = detail.starts_with(&*file.to_string_lossy());
-        let file = file.to_owned();
-        match detail.split_once("undefined symbol") {
-            Some((_, symbol)) if symbol.contains("cudnn") => InstallError::Mixed { file, detail },
-            None if blames_file => InstallError::Corrupt { file, detail },
-            _ => InstallError::Dependency { file, detail },
-        }
-    })
+    open(file).map_err(|detail| blame(file, detail))
+}
+
+/// Finds the party at fault in the loader's complaint about `file`.
+pub(super) fn blame(file: &Path, detail: String) -> InstallError {
+    let blames_file = detail.starts_with(&*file.to_string_lossy());
+    let file = file.to_owned();
+    match detail.split_once("undefined symbol") {
+        Some((_, symbol)) if symbol.contains("cudnn") => InstallError::Mixed { file, detail },
+        None if blames_file => InstallError::Corrupt { file, detail },
+        _ => InstallError::Dependency { file, detail },
+    }
 }
 
 /// The shared libraries that this process has really mapped, with links resolved.

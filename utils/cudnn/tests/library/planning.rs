@@ -1,65 +1,11 @@
-//! Real cuDNN, from the library folder in `CUDNN_PATH`: planning on a profile, and executing on a GPU.
-
-use std::alloc::{GlobalAlloc, System};
-use std::cell::Cell;
+//! Engines, filters, caches and saved plans.
 
 use cudnn::errata::{Errata, Rule};
 use cudnn::*;
 
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it forwards to the system allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: std::alloc::Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's contract is the system allocator's.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: std::alloc::Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+use crate::support::{graph, handle, library, plans, profile};
 
 const A: Search = Search::Heuristic(Heuristic::A);
-
-fn library() -> Cudnn {
-    Cudnn::open(
-        std::env::var_os("CUDNN_PATH")
-            .expect("CUDNN_PATH must name cuDNN's library folder")
-            .as_ref(),
-    )
-    .unwrap()
-}
-
-fn profile(name: &str) -> Target {
-    let h100 = include_str!("../../../common/devices/h100.json");
-    DeviceProfile::from_json(library(), &h100.replace("NVIDIA H100 80GB HBM3", name))
-        .unwrap()
-        .into()
-}
-
-fn handle() -> Handle {
-    Handle::new(library(), &gpu::Driver::load().unwrap().open(0).unwrap()).unwrap()
-}
-
-fn graph(target: &Target, batch: u64) -> Graph {
-    let spec = |dims: &[u64]| TensorSpec::new(DataType::F32, dims, Layout::ChannelsFirst);
-    let inputs = [("x", spec(&[batch, 32, 28, 28])), ("w", spec(&[64, 32, 3, 3]))];
-    Graph::function("y", inputs.each_ref(), |g, [x, w]| g.conv_fprop(x, w, Conv::new(2)))
-        .build(target)
-        .unwrap()
-}
-
-fn plans(graph: &Graph, filter: &PlanFilter) -> Vec<Plan> {
-    filter.build_all(&graph.heuristics(&Heuristic::ALL).unwrap()).plans()
-}
 
 #[test]
 #[ignore = "needs cuDNN"]
@@ -181,49 +127,6 @@ fn a_saved_plan_loads_only_where_it_was_built() {
     let text = std::fs::read_to_string(file.path()).unwrap();
     std::fs::write(file.path(), text.replace("28", "29")).unwrap();
     assert!(SavedPlan::read(file.path()).unwrap_err().to_string().contains("checksum"));
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn on_gpu_bad_buffers_are_refused_and_execution_allocates_nothing() {
-    let (handle, elsewhere) = (handle(), handle());
-    let graph = graph(&handle.clone().into(), 8);
-    let plan = plans(&graph, &PlanFilter::new())
-        .into_iter()
-        .find(|plan| plan.workspace_bytes() > 0)
-        .unwrap();
-    let alloc = |bytes: u64| handle.gpu().upload(&vec![0; bytes as usize]).unwrap();
-    let [x, w, y] = ["x", "w", "y"].map(|name| alloc(graph.tensor(name).unwrap().spec.bytes()));
-    let workspace = alloc(plan.workspace_bytes());
-    let refusal = |x: &gpu::Buffer, workspace| {
-        plan.bind([("x", x), ("w", &w), ("y", &y)], workspace).unwrap_err().to_string()
-    };
-
-    assert!(refusal(&w, &workspace).contains("for x has"));
-    assert!(
-        refusal(&alloc(1 << 21).slice(4..1 << 21).unwrap(), &workspace).contains("not aligned")
-    );
-    assert!(refusal(&y, &workspace).contains("overlaps"));
-    assert!(
-        refusal(&elsewhere.gpu().alloc(x.len()).unwrap(), &workspace).contains("another stream")
-    );
-    assert!(refusal(&x, &alloc(1)).contains("for the workspace has"));
-    assert!(
-        plan.bind([("x", &x), ("w", &w)], &workspace)
-            .unwrap_err()
-            .to_string()
-            .contains("y is not bound")
-    );
-
-    // Bound by uid, and the pack alone keeps x, w and the workspace alive.
-    y.fill(0xff).unwrap();
-    let pack = plan.bind([(1, x), (2, w), (3, y.clone())], &workspace).unwrap();
-    drop(workspace);
-    pack.execute(&handle).unwrap();
-    let before = ALLOCATIONS.get();
-    (0..100).for_each(|_| pack.execute(&handle).unwrap());
-    assert_eq!(ALLOCATIONS.get(), before);
-    assert!(y.read().unwrap().as_chunks().0.iter().all(|bytes| f32::from_le_bytes(*bytes) == 0.0));
 }
 
 #[test]

@@ -1,0 +1,111 @@
+//! Reductions along some axes of a tensor.
+
+use cudnn_sys::cudnnReduceTensorOp_t as Raw;
+
+use super::builder::GraphBuilder;
+use super::node::{Inferred, Operation, Port};
+use super::tensor::{Tensor, TensorInfo};
+use crate::descriptor::{Descriptor, Named, attr, kind};
+use crate::error::require;
+use crate::{Cudnn, DataType, Result};
+
+/// How many elements become one. cuDNN names nine ways, and its engines take the sum, the least,
+/// the greatest and the largest magnitude.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their sum.
+    Sum,
+    /// Their mean.
+    Mean,
+    /// Their product.
+    Product,
+    /// The product of those that are not zero.
+    NonzeroProduct,
+    /// The least.
+    Min,
+    /// The greatest.
+    Max,
+    /// The largest magnitude.
+    MaxAbs,
+    /// The sum of their magnitudes.
+    Norm1,
+    /// The root of the sum of their squares.
+    Norm2,
+}
+
+impl Reduction {
+    fn raw(self) -> Named<Raw> {
+        macro_rules! named {
+            ($name:ident) => {
+                pastey::paste!(Named(Raw::[<CUDNN_REDUCE_TENSOR_ $name>], stringify!($name)))
+            };
+        }
+        match self {
+            Reduction::Sum => named!(ADD),
+            Reduction::Mean => named!(AVG),
+            Reduction::Product => named!(MUL),
+            Reduction::NonzeroProduct => named!(MUL_NO_ZEROS),
+            Reduction::Min => named!(MIN),
+            Reduction::Max => named!(MAX),
+            Reduction::MaxAbs => named!(AMAX),
+            Reduction::Norm1 => named!(NORM1),
+            Reduction::Norm2 => named!(NORM2),
+        }
+    }
+}
+
+impl GraphBuilder {
+    /// Reduces `x` over each axis where `dims` has size 1.
+    pub fn reduce(&mut self, how: Reduction, x: Tensor, dims: &[u64]) -> Tensor {
+        self.add::<1>(Reduce { how, dims: dims.to_vec() }, [x])[0]
+    }
+
+    /// Sums `x` over each axis where `dims` has size 1.
+    pub fn sum(&mut self, x: Tensor, dims: &[u64]) -> Tensor {
+        self.reduce(Reduction::Sum, x, dims)
+    }
+
+    /// The largest magnitude in `x`, which FP8 training uses to choose the next scale.
+    pub fn amax(&mut self, x: Tensor) -> Tensor {
+        let rank = self.spec(x).map_or(1, |spec| spec.dims().len());
+        self.reduce(Reduction::MaxAbs, x, &vec![1; rank])
+    }
+}
+
+#[derive(Debug)]
+struct Reduce {
+    how: Reduction,
+    dims: Vec<u64>,
+}
+
+impl Operation for Reduce {
+    fn tag(&self) -> &'static str {
+        "Reduction"
+    }
+
+    fn settings(&self) -> String {
+        if self.how == Reduction::Sum { "sum".into() } else { self.how.raw().1.to_lowercase() }
+    }
+
+    fn ports(&self) -> (Vec<Port>, Vec<Port>) {
+        (vec![attr!(OPERATION_REDUCTION_XDESC)], vec![attr!(OPERATION_REDUCTION_YDESC)])
+    }
+
+    fn infer(&self, inputs: &[&TensorInfo]) -> Result<Vec<Inferred>> {
+        let (small, full) = (&self.dims, inputs[0].spec.dims());
+        let axes_fit = small.iter().zip(full).all(|(small, full)| small == full || *small == 1);
+        require!(small.len() == full.len() && axes_fit, "{small:?} does not broadcast to {full:?}");
+        Ok(vec![Inferred::from(inputs, small)])
+    }
+
+    fn lower(&self, cudnn: Cudnn, math: DataType) -> Result<Descriptor> {
+        let how = self.how.raw();
+        let function = Descriptor::new(cudnn, kind!(REDUCTION), how.1)?
+            .set_named(attr!(REDUCTION_OPERATOR), how)?
+            .set_named(attr!(REDUCTION_COMP_TYPE), math.raw())?
+            .finalize()?;
+        Descriptor::new(cudnn, kind!(OPERATION_REDUCTION), how.1)?
+            .link(attr!(OPERATION_REDUCTION_DESC), &[&function])
+    }
+}

@@ -1,0 +1,67 @@
+//! A fused graph taken apart.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use super::builder::GraphBuilder;
+use super::node::Node;
+use super::pointwise::Pointwise;
+use super::tensor::{TensorInfo, TensorRole};
+use crate::{DataType, TensorSpec};
+
+impl GraphBuilder {
+    /// One graph for each operation, in order: the same computation with nothing fused.
+    ///
+    /// Virtual tensors keep their names, and get memory of type `intermediate`, unless they are
+    /// truth values or indices. An update gets memory of its own. Only fused engines know
+    /// [`Pointwise::ScaledAdd`], so here its factors become the scalars `alpha` and `alpha2`.
+    pub fn split(&self, intermediate: DataType) -> Vec<GraphBuilder> {
+        let alone = |node: &Node| match &self.mistake {
+            None => self.alone(node, intermediate),
+            Some(_) => self.clone(),
+        };
+        self.nodes.iter().map(alone).collect()
+    }
+
+    fn alone(&self, node: &Node, intermediate: DataType) -> GraphBuilder {
+        let in_memory = |TensorInfo { spec, role, .. }: &TensorInfo| -> TensorSpec {
+            let is_count = matches!(spec.dtype(), DataType::Bool | DataType::I32);
+            let keeps_type = is_count || *role != TensorRole::Virtual;
+            if keeps_type { spec.clone() } else { spec.clone().with_dtype(intermediate) }
+        };
+        let (mut graph, mut added) = (GraphBuilder::new(), HashMap::new());
+        let mut add_input = |index: usize| {
+            let tensor = &self.tensors[index];
+            let is_scalar = tensor.role == TensorRole::Scalar;
+            let role = if is_scalar { TensorRole::Scalar } else { TensorRole::Input };
+            *added
+                .entry(index)
+                .or_insert_with(|| graph.input(&tensor.name, in_memory(tensor), role))
+        };
+        let mut operands = node.inputs.iter().map(|input| input.map(&mut add_input)).collect_vec();
+
+        let mut operation = node.operation.clone();
+        if let Some(Pointwise::ScaledAdd { .. }) = (&*operation as &dyn Any).downcast_ref() {
+            let rank = self.tensors[node.outputs[0]].spec.dims().len();
+            for (operand, name) in operands.iter_mut().flatten().zip(["alpha", "alpha2"]) {
+                let factor = graph.scalar(name, rank);
+                *operand = graph.pointwise(Pointwise::Mul, &[*operand, factor]);
+            }
+            operation = Arc::new(Pointwise::Add);
+        }
+        let first = graph.tensors.len();
+        for output in node.outputs.iter().map(|&index| &self.tensors[index]) {
+            graph.push(output.name.clone(), in_memory(output), TensorRole::Output, output.stored);
+        }
+        graph.nodes.push(Node {
+            operation,
+            inputs: operands.iter().map(|operand| operand.map(|t| t.uid as usize - 1)).collect(),
+            outputs: (first..graph.tensors.len()).collect(),
+            math: node.math,
+        });
+        graph
+    }
+}

@@ -1,0 +1,8 @@
+//! Real cuDNN, from the library folder in `CUDNN_PATH`: planning on a profile, and executing on a GPU.
+
+mod memory;
+mod operations;
+mod planning;
+mod profiles;
+mod released;
+mod support;
