@@ -3,10 +3,8 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use common::host::conv::{gemm, plain};
-use common::host::data::{Fill, generate};
-use common::host::problem::{Op, Problem};
-use common::host::workload::Workload;
+use common::check::inputs::{Fill, Kind, generate};
+use common::ops::conv::{Op, Problem, gemm, plain};
 
 type Convolve = fn(&Problem, &[f64], &[f64]) -> Vec<f64>;
 
@@ -15,7 +13,7 @@ fn main() -> anyhow::Result<()> {
     for &op in Op::ALL {
         let problem =
             Problem { op, ..Problem::new(&[8, 64, 56, 56], &[64, 64, 3, 3]) }.checked()?;
-        let inputs = generate(&problem.tensors(), 1, Fill::Normal);
+        let inputs = generate(&problem, 1, Kind::Usual(Fill::Normal));
         let [first, second, _] = op.tensors();
         let gflops = |convolve: Convolve| {
             let once = |_| {

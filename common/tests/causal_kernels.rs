@@ -7,14 +7,14 @@ use causal_kernels::{
     B2bGradients, B2bInputs, Direction, Gradients, InputGradients, Inputs, Kernels, Machine,
     Schedule,
 };
-use common::harness::device::install;
-use common::harness::memory;
-use common::host::causal::{BackToBack, Causal, Sequence};
-use common::host::check::Shortcuts;
-use common::host::data::{Fill, generate};
-use common::host::reference::Reference;
-use common::host::workload::{TensorDef, Workload};
-use common::{Activation, DType, Layout};
+use common::check::bounds::Shortcuts;
+use common::check::checker::{Checker, Source};
+use common::check::inputs::Fill;
+use common::check::memory;
+use common::lesson::{Activation, DType, Layout};
+use common::ops::causal::{BackToBack, Causal, Sequence};
+use common::ops::tensor::TensorDef;
+use common::ops::workload::Workload;
 use gpu::{Buffer, Gpu, Nvrtc};
 use itertools::iproduct;
 use rand::seq::IndexedRandom;
@@ -26,7 +26,7 @@ const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
 const LAYOUTS: [Layout; 2] = [Layout::Nchw, Layout::Nhwc];
 
 fn nvrtc() -> Nvrtc {
-    let cudnn = install::open(&install::choose(None, None).location.unwrap()).unwrap();
+    let cudnn = cudnn::Cudnn::find().unwrap();
     Nvrtc::open(cudnn.nvrtc().unwrap()).unwrap()
 }
 
@@ -132,8 +132,12 @@ impl Case {
             Problem::Plain(causal) => Arc::new(causal),
             Problem::Block(block) => Arc::new(block),
         };
-        let reference =
-            Reference::new(workload.clone(), generate(&workload.tensors(), 3, Fill::Normal));
+        let checker = Checker::new(workload, Source { seed: 3, fill: Fill::Normal, load: None });
+        let mut tensors = checker.tensors.clone();
+        if matches!(self.problem, Problem::Plain(causal) if causal.layout == Layout::Nhwc) {
+            let weights = tensors.iter_mut().filter(|tensor| ["w", "dw"].contains(&tensor.name));
+            weights.for_each(|tensor| tensor.storage.layout = Layout::Chwn);
+        }
         let is_sequence =
             |tensor: &TensorDef| ["x", "y", "y_gated", "dy", "dx"].contains(&tensor.name);
         let copies_in = |tensor: &TensorDef, buffer: &Buffer| {
@@ -145,17 +149,17 @@ impl Case {
         };
 
         let (gpu, mut buffers) = (open_gpu(), Buffers::new());
-        for tensor in reference.tensors() {
+        for tensor in &tensors {
             let bytes = tensor.storage.bytes() * if is_sequence(tensor) { self.copies } else { 1 };
             // An input has no guard bands, so that compute-sanitizer sees a read past its end.
-            let buffer = if tensor.is_output() {
+            let buffer = if tensor.output.is_some() {
                 memory::guarded(&gpu, bytes)
             } else {
                 gpu.alloc(bytes as usize)
             }
             .unwrap();
-            memory::arm(&buffer, memory::POISON).unwrap();
-            if let Some(values) = reference.inputs().get(tensor.name) {
+            memory::poison(&buffer, memory::POISON).unwrap();
+            if let Some(values) = checker.given().unwrap().inputs.get(tensor.name) {
                 let copies = copies_in(tensor, &buffer);
                 copies[0].write(&tensor.storage.pack(values)).unwrap();
                 copies[1..].iter().for_each(|copy| copy.copy_from(&copies[0]).unwrap());
@@ -163,7 +167,7 @@ impl Case {
             buffers.insert(tensor.name, buffer);
         }
         let passes = self.passes(&gpu, nvrtc, &buffers);
-        let outputs = || reference.tensors().iter().filter(|tensor| tensor.is_output());
+        let outputs = || tensors.iter().filter(|tensor| tensor.output.is_some());
         let run = |gradients, runs_summed: u64| {
             passes(gradients)
                 .and_then(|()| gpu.synchronize())
@@ -180,9 +184,9 @@ impl Case {
                 let count = if is_sequence(tensor) { 1 } else { self.copies * runs_summed };
                 let values: Vec<f64> =
                     tensor.storage.unpack(&bytes).iter().map(|sum| sum / count as f64).collect();
-                let verdict = reference.judge(tensor, &values, Shortcuts::default());
-                assert!(verdict.passed(), "{self:?}: {verdict}");
-                assert_eq!(memory::trespass(name, buffer).unwrap(), None, "{self:?}");
+                let verdict = checker.judge(name, &values, Shortcuts::default()).unwrap();
+                assert!(verdict.passed() && verdict.imprecision.is_none(), "{self:?}: {verdict}");
+                assert_eq!(memory::damage_around(name, buffer).unwrap(), None, "{self:?}");
                 bytes
             };
             outputs().map(judge).collect::<Vec<_>>()

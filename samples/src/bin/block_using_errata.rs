@@ -7,9 +7,10 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use common::{ConvLesson, Harness, Problem, output, say};
+use common::lesson::{Lesson, Sample, say, table};
+use common::ops::conv::Problem;
 use cudnn::errata::{Errata, Rule, Subject};
-use cudnn::{Graph, Heuristic, Plan};
+use cudnn::{Graph, Heuristic, PlanTag};
 use serde_json::{Value, json};
 
 /// Block plans with errata rules. With --errata, apply that file in place of the demonstration.
@@ -20,29 +21,32 @@ use serde_json::{Value, json};
 struct Args {}
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--op wgrad --input 4,32,32,32 --filter 32,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some("--op wgrad --input 1,32,128,128 --filter 32,32,3,3 --dtype f32 --layout nchw --mode convolution"),
     }
-    .run(lesson)
+    .run(teach)
 }
 
-fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
-    let graph = problem.graph().build(harness.target())?;
+fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+    let graph = problem.graph().build(lesson.target())?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
 
-    // The harness has already put the rules from --errata into its filter.
-    let mut filter = harness.filter().clone();
-    if harness.flags().errata_file().is_none() {
-        let offered = harness.record(&graph, filter.build_all(&configs))?;
+    // The rules from --errata are already in this filter.
+    let mut filter = lesson.filter().clone();
+    if lesson.flags().errata_file().is_none() {
+        let candidates = filter.build_all(&configs);
+        lesson.record(&graph, candidates.clone())?;
+        let accepted = candidates.0.iter().filter(|candidate| candidate.is_accepted());
+        let offered: Vec<&PlanTag> = accepted.map(|candidate| &candidate.tag).collect();
         demonstrate(
             &graph,
-            offered.iter().find(|plan| !plan.tag().knobs.is_empty()).unwrap_or(&offered[0]),
+            offered.iter().find(|tag| !tag.knobs.is_empty()).unwrap_or(&offered[0]),
         )?;
 
         let errata = Errata {
-            rules: vec![Rule::for_exactly("first-choice", &Subject::of(&graph, offered[0].tag()))],
+            rules: vec![Rule::for_exactly("first-choice", &Subject::of(&graph, offered[0]))],
         };
         say!("The narrowest rule for the first choice:\n{}", errata.to_json());
         filter = filter.with_errata(errata);
@@ -55,17 +59,15 @@ fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
             say!("errata   {} is {why}", candidate.tag);
         }
     }
-    let plan = harness.record(&graph, candidates)?.remove(0);
-    harness.choose(&plan);
-    harness.on_gpu(|gpu| {
-        let pack = gpu.bind(&plan)?;
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
+    let plans = lesson.record(&graph, candidates)?;
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    let packs = bench.check(bench.bind_all(&plans[..1])?, |pack| pack.execute(bench.handle()))?;
+    bench.time(&packs[0])?;
     Ok(())
 }
 
-fn demonstrate(graph: &Graph, plan: &Plan) -> Result<()> {
-    let subject = Subject::of(graph, plan.tag());
+fn demonstrate(graph: &Graph, tag: &PlanTag) -> Result<()> {
+    let subject = Subject::of(graph, tag);
     let (version, arch) = (subject.cudnn_version.0, subject.arch);
     let shape =
         |batch: u64| [vec![json!(batch)], vec![json!(-1); subject.input.len() - 1]].concat();
@@ -117,7 +119,7 @@ fn demonstrate(graph: &Graph, plan: &Plan) -> Result<()> {
             if is_blocked { "blocked" } else { "allowed" }.into(),
         ]);
     }
-    say!("\nRules with the operation and engine of {}:", plan.tag());
-    output::table(&["the rule's other fields", "the plan is"], rows);
+    say!("\nRules with the operation and engine of {tag}:");
+    table(&["the rule's other fields", "the plan is"], rows);
     Ok(())
 }

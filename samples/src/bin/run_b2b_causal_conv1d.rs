@@ -8,10 +8,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use causal_kernels::Kernels;
 use clap::Parser;
-use common::harness::causal::{CausalFlags, Passes, Provider, print_rows};
-use common::harness::entry;
-use common::host::causal::BackToBack;
-use common::{Bench, Harness, require};
+use common::lesson::{Bench, Lesson, Sample, nvrtc};
+use common::ops::causal::{self, BackToBack, Passes, Provider, ProviderFlags};
 use cudnn::causal::{B2bGradients, B2bInputs, Calls};
 
 /// Run the back-to-back causal block forward and backward, and check every output.
@@ -22,49 +20,41 @@ use cudnn::causal::{B2bGradients, B2bInputs, Calls};
   run_b2b_causal_conv1d --bench --provider native")]
 struct Args {
     #[command(flatten)]
-    flags: CausalFlags,
-    /// Kp, from 1 to 32
-    #[arg(long, default_value_t = 3, conflicts_with = "bench", allow_negative_numbers = true)]
-    proj_width: u64,
-    /// Km, from 1 to 256
-    #[arg(long, default_value_t = 7, conflicts_with = "bench", allow_negative_numbers = true)]
-    mixer_width: u64,
+    flags: ProviderFlags,
 }
 
 fn main() -> ExitCode {
-    let workload = |&Args { ref flags, proj_width, mixer_width }: &Args| {
-        require!(
-            flags.provider != Provider::Graph,
-            "--provider graph: this block has cudnn and native"
-        );
-        Ok(BackToBack { sequence: flags.sequence()?, proj_width, mixer_width }.checked()?)
-    };
-    entry::run(env!("CARGO_BIN_NAME"), workload, |_| Vec::new(), lesson)
+    let checked = |args: &Args, block| Ok(args.flags.require_provider(false).map(|()| block)?);
+    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run_on(
+        checked,
+        |_| Vec::new(),
+        teach,
+    )
 }
 
-fn lesson(args: &Args, block: &BackToBack, harness: &Harness) -> Result<()> {
-    let calls = args.flags.direct_calls(harness, |calls| calls.supports_b2b(&block.b2b()))?;
-    let run = |provider, block: &BackToBack, gpu: &Bench| match (provider, &calls) {
-        (Provider::Cudnn, Ok(calls)) => direct(calls, block, gpu),
-        _ => native(block, gpu, harness),
+fn teach(args: &Args, block: &BackToBack, lesson: &Lesson) -> Result<()> {
+    let calls = args.flags.direct_calls(lesson, |calls| calls.supports_b2b(&block.b2b()))?;
+    let run = |provider, block: &BackToBack, bench: &Bench| match (provider, &calls) {
+        (Provider::Cudnn, Ok(calls)) => direct(calls, block, bench),
+        _ => native(block, bench, lesson),
     };
     if args.flags.bench {
-        args.flags.bench_b2b(harness, &calls, run)?;
-    } else if harness.target().handle().is_none() {
+        args.flags.bench_b2b(lesson, &calls, run)?;
+    } else if lesson.target().handle().is_none() {
         // There is no graph here, and so nothing that a profile could plan.
-        return entry::on_host(harness);
+        return causal::compute_on_host(lesson);
     } else {
-        let providers = args.flags.providers(harness, calls.as_ref().err(), false)?;
-        harness
-            .on_gpu(|gpu| providers.iter().try_for_each(|&provider| run(provider, block, gpu)))?;
+        let providers = args.flags.providers(lesson, calls.as_ref().err(), false)?;
+        let Some(bench) = lesson.bench()? else { return Ok(()) };
+        providers.into_iter().try_for_each(|provider| run(provider, block, &bench))?;
     }
-    print_rows(harness);
+    causal::print_rows(lesson);
     Ok(())
 }
 
-fn direct(calls: &Calls, block: &BackToBack, gpu: &Bench) -> Result<()> {
-    let (device, shape) = (gpu.device(), block.b2b());
-    let (inputs, [y, y_gated, dy], to) = buffers(gpu)?;
+fn direct(calls: &Calls, block: &BackToBack, bench: &Bench) -> Result<()> {
+    let (device, shape) = (bench.handle().gpu(), block.b2b());
+    let (inputs, [y, y_gated, dy], to) = buffers(bench)?;
     let passes = Passes {
         provider: Provider::Cudnn,
         // A model uses y_gated. y is written only so that the backward pass need not compute it again.
@@ -74,27 +64,34 @@ fn direct(calls: &Calls, block: &BackToBack, gpu: &Bench) -> Result<()> {
             calls.b2b_backward(device, &shape, &inputs, [&y, &dy], &to, gradients)
         },
         packs: [&[], &[]],
+        must_repeat: false,
     };
-    gpu.exercise(block.into(), passes)
+    causal::exercise(bench, block, passes)
 }
 
 /// Our own kernels take the same buffers, and need no cuDNN.
-fn native(block: &BackToBack, gpu: &Bench, harness: &Harness) -> Result<()> {
-    let kernels = Kernels::new(gpu.device(), &harness.nvrtc()?, block.b2b())
-        .deterministic(harness.flags().deterministic);
-    let (inputs, [y, y_gated, dy], to) = buffers(gpu)?;
+fn native(block: &BackToBack, bench: &Bench, lesson: &Lesson) -> Result<()> {
+    let kernels = Kernels::new(bench.handle().gpu(), &nvrtc(lesson.target().cudnn())?, block.b2b())
+        .deterministic(lesson.flags().deterministic);
+    let (inputs, [y, y_gated, dy], to) = buffers(bench)?;
     let passes = Passes {
         provider: Provider::Native,
         forward: &|| Ok(kernels.forward(&inputs, &y, &y_gated)?),
         backward: &|gradients| Ok(kernels.backward(&inputs, [&y, &dy], &to, gradients)?),
         packs: [&[], &[]],
+        must_repeat: lesson.flags().deterministic,
     };
-    gpu.exercise(block.into(), passes)
+    causal::exercise(bench, block, passes)
 }
 
-fn buffers(gpu: &Bench) -> Result<(B2bInputs, [gpu::Buffer; 3], B2bGradients)> {
-    let [x, w_proj, w_mixer, skip] = gpu.buffers(["x", "w_proj", "w_mixer", "skip"])?;
-    let [dx, dw_proj, dw_mixer, dskip] = gpu.buffers(["dx", "dw_proj", "dw_mixer", "dskip"])?;
+fn buffers(bench: &Bench) -> Result<(B2bInputs, [gpu::Buffer; 3], B2bGradients)> {
+    let [x, w_proj, w_mixer, skip] = causal::buffers(bench, ["x", "w_proj", "w_mixer", "skip"])?;
+    let [dx, dw_proj, dw_mixer, dskip] =
+        causal::buffers(bench, ["dx", "dw_proj", "dw_mixer", "dskip"])?;
     let to = B2bGradients { dx, dw_proj, dw_mixer, dskip };
-    Ok((B2bInputs { x, w_proj, w_mixer, skip }, gpu.buffers(["y", "y_gated", "dy"])?, to))
+    Ok((
+        B2bInputs { x, w_proj, w_mixer, skip },
+        causal::buffers(bench, ["y", "y_gated", "dy"])?,
+        to,
+    ))
 }

@@ -7,8 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::{ConvLesson, Fused, Harness, say};
-use cudnn::{Graph, Heuristic, Pointwise};
+use common::lesson::{Lesson, Sample, say};
+use common::ops::conv::{Fused, compare_unfused};
+use cudnn::{Graph, GraphBuilder, Heuristic, Pointwise};
 
 /// Fuse a convolution, a residual, a bias and a ReLU, and time that against the four apart.
 #[derive(Parser)]
@@ -25,7 +26,7 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f32 --layout nhwc",
         nvidia: Some(
@@ -34,45 +35,53 @@ fn main() -> ExitCode {
     }
     .run_on(
         |args: &Args, problem| Ok(Fused::residual_bias_relu(problem, args.alpha, args.alpha2)?),
-        lesson,
+        describe,
+        teach,
     )
 }
 
-fn lesson(&Args { alpha, alpha2 }: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
-    let problem = &fused.problem;
-    let mut builder = Graph::builder();
-    let x = builder.tensor("x", problem.x());
-    let w = builder.tensor("w", problem.w());
-    let z = builder.tensor("z", problem.y());
+fn describe(fused: &Fused) -> GraphBuilder {
+    let (problem, mut graph) = (&fused.problem, Graph::builder());
+    let x = graph.tensor("x", problem.x());
+    let w = graph.tensor("w", problem.w());
+    let z = graph.tensor("z", problem.y());
     // b is 1×K×1×1. A dimension of size 1 is broadcast.
-    let b = builder.tensor("b", fused.per_channel().spec());
+    let b = graph.tensor("b", fused.channels());
 
     // A result stays virtual, in f32, unless `output` gives it memory.
-    let conv = builder.conv_fprop(x, w, problem.conv());
-    let sum = builder.pointwise(Pointwise::ScaledAdd { alpha, alpha2 }, &[conv, z]);
-    let biased = builder.pointwise(Pointwise::Add, &[sum, b]);
-    let y = builder.pointwise(Pointwise::Relu, &[biased]);
-    let graph = builder.output("y", y).build(harness.target())?;
+    let (alpha, alpha2) = (fused.value_of("alpha"), fused.value_of("alpha2"));
+    let conv = graph.conv_fprop(x, w, problem.conv());
+    let sum = graph.pointwise(Pointwise::ScaledAdd { alpha, alpha2 }, &[conv, z]);
+    let biased = graph.pointwise(Pointwise::Add, &[sum, b]);
+    let y = graph.pointwise(Pointwise::Relu, &[biased]);
+    graph.output("y", y);
+    graph
+}
 
+fn teach(_: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
     // From here on a fused graph is like any other: one list of configs, one plan, one launch.
+    let graph = describe(fused).build(lesson.target())?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plan = harness.record(&graph, harness.filter().build_first(&configs))?.remove(0);
+    let plans = lesson.record(&graph, lesson.filter().build_first(&configs))?;
 
-    let together = harness.on_gpu(|gpu| {
+    let mut together = None;
+    if let Some(bench) = lesson.bench()? {
+        // Only the tensors with memory are bound. The virtual ones need none.
         let buffers = [
-            (x, gpu.buffer("x")?),
-            (w, gpu.buffer("w")?),
-            (z, gpu.buffer("z")?),
-            (b, gpu.buffer("b")?),
-            (y, gpu.buffer("y")?),
+            ("x", bench.buffer("x")?),
+            ("w", bench.buffer("w")?),
+            ("z", bench.buffer("z")?),
+            ("b", bench.buffer("b")?),
+            ("y", bench.buffer("y")?),
         ];
-        let pack = plan.bind(buffers, &gpu.workspace(plan.workspace_bytes())?)?;
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
+        let pack = plans[0].bind(buffers, &bench.workspace(plans[0].workspace_bytes())?)?;
+        let packs = bench.check([pack], |pack| pack.execute(bench.handle()))?;
+        together = Some(bench.time(&packs[0])?);
+    }
 
     // This builds one graph for each operation, and gives the virtual tensors memory.
-    let apart = harness.compare_unfused(&builder, problem.dtype)?;
-    if let Some((together, apart)) = together.zip(apart) {
+    if let Some((together, apart)) = together.zip(compare_unfused(lesson, fused, &describe(fused))?)
+    {
         say!(
             "time     fused {together:.1} µs, unfused {apart:.1} µs: {:.2}× the speed",
             apart / together

@@ -6,12 +6,11 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
-use common::harness::plan_table::short;
-use common::output::{bytes, table};
-use common::{ConvLesson, Fused, Harness, say};
-use cudnn::{Candidate, Graph, Heuristic, Pointwise, Rejection, Sampling};
+use common::lesson::{Lesson, Sample, bytes, say, short, table};
+use common::ops::conv::Fused;
+use cudnn::{Candidate, Graph, GraphBuilder, Heuristic, Pointwise, Rejection, Sampling};
 
 const DEFAULT_LIMIT: u64 = 10 << 20;
 const ALPHA2: f64 = 0.5;
@@ -22,41 +21,42 @@ const ALPHA2: f64 = 0.5;
   run_conv_add_bias_activation_with_cudnn_find
   run_conv_add_bias_activation_with_cudnn_find --max-workspace 0 --all")]
 struct Args {
-    /// once, median-of-three or until-stable
+    /// once, median-of-three, until-stable or race
     #[arg(long, default_value = "median-of-three")]
     sampling: Sampling,
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,64,56,56 --filter 96,64,3,3 --pad 1 --dtype f16 --layout nchw",
         nvidia: Some(
             "--input 1,32,4,4 --filter 32,32,1,1 --dtype f16 --layout nhwc --mode convolution",
         ),
     }
-    .run_on(|_, problem| Ok(Fused::residual_bias_relu(problem, 1.0, ALPHA2)?), lesson)
+    .run_on(|_, problem| Ok(Fused::residual_bias_relu(problem, 1.0, ALPHA2)?), describe, teach)
 }
 
-fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
+fn describe(fused: &Fused) -> GraphBuilder {
     let problem = &fused.problem;
     let mut graph = Graph::builder();
-    let [x, w, z, b] = [
-        ("x", problem.x()),
-        ("w", problem.w()),
-        ("z", problem.y()),
-        ("b", fused.per_channel().spec()),
-    ]
-    .map(|(name, spec)| graph.tensor(name, spec));
+    let [x, w, z, b] =
+        [("x", problem.x()), ("w", problem.w()), ("z", problem.y()), ("b", fused.channels())]
+            .map(|(name, spec)| graph.tensor(name, spec));
     let t = graph.conv_fprop(x, w, problem.conv());
     let t = graph.pointwise(Pointwise::ScaledAdd { alpha: 1.0, alpha2: ALPHA2 }, &[t, z]);
     let t = graph.pointwise(Pointwise::Add, &[t, b]);
     let y = graph.pointwise(Pointwise::Relu, &[t]);
-    let graph = graph.output("y", y).build(harness.target())?;
+    graph.output("y", y);
+    graph
+}
 
-    // A config does not know its workspace. Only the built plan does, so the limit applies last.
-    let limit = harness.filter().workspace_limit().unwrap_or(DEFAULT_LIMIT);
-    let filter = harness.filter().clone().max_workspace(limit);
+fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
+    let graph = describe(fused).build(lesson.target())?;
+
+    // A plan says how much workspace it needs, and the filter drops those that need more.
+    let limit = lesson.filter().workspace_limit().unwrap_or(DEFAULT_LIMIT);
+    let filter = lesson.filter().clone().max_workspace(limit);
     let candidates = filter.build_all(&graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?);
 
     let excluded = candidates.0.iter().filter_map(|Candidate { tag, plan, .. }| match plan {
@@ -73,14 +73,11 @@ fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
     if !excluded.is_empty() {
         table(&["excluded", ">needs"], excluded);
     }
-    let plans = harness.record(&graph, candidates)?;
+    let plans = lesson.record(&graph, candidates)?;
 
-    harness.on_gpu(|gpu| {
-        let packs = gpu.check_all(gpu.bind_all(&plans)?)?;
-        let ranking = cudnn::find(gpu.handle(), &packs, args.sampling)?;
-        gpu.record_times(&ranking);
-        let winner = &packs[ranking.first().context("find timed no plan")?.index];
-        gpu.verify(winner, || winner.execute(gpu.handle()))
-    })?;
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+    let ranking = cudnn::find(bench.handle(), &packs, args.sampling)?;
+    bench.time(&bench.winner(&packs, &ranking)?)?;
     Ok(())
 }

@@ -5,11 +5,11 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
-use common::harness::int8;
-use common::{ConvLesson, Harness, Problem};
-use cudnn::{DataType, Graph, Heuristic, Layout, Sampling, TensorSpec};
+use common::lesson::{Lesson, Sample, require};
+use common::ops::conv::{Problem, int8};
+use cudnn::{DataType, Graph, GraphBuilder, Heuristic, Layout, Sampling, TensorSpec};
 
 /// Autotune an int8×4 convolution, and check it bit for bit.
 #[derive(Parser)]
@@ -23,7 +23,7 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 4,30,28,28 --filter 62,30,3,3 --pad 1 --dtype i8 --layout nchw4",
         nvidia: Some(
@@ -31,21 +31,20 @@ fn main() -> ExitCode {
         ),
     }
     .run_on(
-        |args: &Args, problem| {
-            common::require!(
+        |args: &Args, problem: Problem| {
+            require!(
                 problem.layout.lanes() == 4,
                 "--layout {}: this lesson is about nchw4",
                 problem.layout
             );
             int8::scaled(problem, args.alpha)
         },
-        lesson,
+        describe,
+        teach,
     )
 }
 
-fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
-    int8::print_tensors(problem);
-
+fn describe(problem: &Problem) -> GraphBuilder {
     // Vectors must be full, so C and K are rounded up and the extra channels hold zeros. cuDNN is
     // then told INT8 with a vector count of 4, and dimension 1 and the strides count vectors.
     let vectors = |name| {
@@ -55,22 +54,22 @@ fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
     let x = graph.tensor("x", vectors("x"));
     let w = graph.tensor("w", vectors("w"));
     let y = graph.conv_fprop(x, w, problem.conv().alpha(problem.alpha));
-    let graph = graph.output("y", y).build(harness.target())?;
+    graph.output("y", y);
+    graph
+}
 
-    let filter = harness
-        .filter()
-        .clone()
-        .max_workspace(harness.filter().workspace_limit().unwrap_or(1 << 30));
+fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+    int8::print_tensors(problem);
+    let graph = describe(problem).build(lesson.target())?;
+    let filter =
+        lesson.filter().clone().max_workspace(lesson.filter().workspace_limit().unwrap_or(1 << 30));
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = harness.record(&graph, filter.build_all(&configs))?;
+    let plans = lesson.record(&graph, filter.build_all(&configs))?;
 
-    harness.on_gpu(|gpu| {
-        let packs = gpu.check_all(gpu.bind_all(&plans)?)?;
-        let ranking = cudnn::find(gpu.handle(), &packs, Sampling::MedianOfThree)?;
-        gpu.record_times(&ranking);
-        let winner = &packs[ranking.first().context("find timed no plan")?.index];
-        gpu.verify(winner, || winner.execute(gpu.handle()))?;
-        int8::print_saturation(gpu)
-    })?;
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+    let ranking = cudnn::find(bench.handle(), &packs, Sampling::MedianOfThree)?;
+    bench.time(&bench.winner(&packs, &ranking)?)?;
+    int8::print_saturation(&bench.read("y")?, lesson);
     Ok(())
 }

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::Parser;
-use common::harness::plan_table::short;
-use common::{Bench, ConvLesson, Harness, Problem, output, say};
+use common::lesson::{Lesson, Sample, say, short, table};
+use common::ops::conv::Problem;
 use cudnn::{Heuristic, Lookup, Plan, PlanCache, Sampling, Search, Stored, Timed};
 
 /// Time every plan, and run the one that wins.
@@ -16,7 +16,7 @@ use cudnn::{Heuristic, Lookup, Plan, PlanCache, Sampling, Search, Stored, Timed}
   run_from_cudnn_find
   run_from_cudnn_find --sampling until-stable --wins 3 --op wgrad")]
 struct Args {
-    /// once, median-of-three or until-stable
+    /// once, median-of-three, until-stable or race
     #[arg(long, default_value = "median-of-three")]
     sampling: Sampling,
     /// How often a plan must win before the cache stores it
@@ -25,61 +25,56 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some(
             "--input 8,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution",
         ),
     }
-    .run(lesson)
+    .run(teach)
 }
 
-fn lesson(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
-    let graph = problem.graph().build(harness.target())?;
+fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+    let graph = problem.graph().build(lesson.target())?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = harness.record(&graph, harness.filter().build_all(&configs))?;
+    let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
 
-    let tuned = harness.on_gpu(|gpu| {
-        // `find` looks at no result, so a fast and wrong plan must be kept out beforehand.
-        let packs = gpu.check_all(gpu.bind_all(&plans)?)?;
-
-        let mut cache = PlanCache::in_memory().after_wins(args.wins);
-        let search = Search::Heuristic(Heuristic::A);
-        let ranking = loop {
-            let ranking = cudnn::find(gpu.handle(), &packs, args.sampling)?;
-            let Some(Timed { plan: winner, .. }) = ranking.first() else {
-                bail!("find timed no plan")
-            };
-            match cache.store(winner, search, harness.filter())? {
-                Stored::AfterMoreWins(more) => {
-                    say!("find     {} wins, and needs {more} more to be stored", winner.tag())
-                }
-                Stored::Yes => {
-                    say!("find     {} wins, and is stored", winner.tag());
-                    break ranking;
-                }
-            }
-        };
-        print_ranking(&ranking, &plans, gpu, harness);
-
-        // What runs is what the cache hands back, as it would be in a later call.
-        let Lookup::Hit(plan) = cache.lookup(&graph, search, harness.filter()) else {
-            bail!("the winner was not stored")
-        };
-        let pack = gpu.bind(&plan)?;
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
-    if tuned.is_none() {
+    let Some(bench) = lesson.bench()? else {
         say!("find     needs a GPU to time plans; the first in heuristic order stands in");
-    }
+        return Ok(());
+    };
+    // `find` looks at no result, so a fast and wrong plan must be kept out beforehand.
+    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+
+    let mut cache = PlanCache::in_memory().after_wins(args.wins);
+    let search = Search::Heuristic(Heuristic::A);
+    let ranking = loop {
+        let ranking = cudnn::find(bench.handle(), &packs, args.sampling)?;
+        let winner = bench.winner(&packs, &ranking)?.plan().clone();
+        match cache.store(&winner, search, lesson.filter())? {
+            Stored::AfterMoreWins(more) => {
+                say!("find     {} wins, and needs {more} more to be stored", winner.tag())
+            }
+            Stored::Yes => {
+                say!("find     {} wins, and is stored", winner.tag());
+                break ranking;
+            }
+        }
+    };
+    print_ranking(&ranking, &plans, lesson);
+
+    // What runs is what the cache hands back, as it would be in a later call.
+    let Lookup::Hit(plan) = cache.lookup(&graph, search, lesson.filter()) else {
+        bail!("the winner was not stored")
+    };
+    bench.time(&bench.bind_all(&[plan])?)?;
     Ok(())
 }
 
-fn print_ranking(ranking: &[Timed], offered: &[Plan], gpu: &Bench, harness: &Harness) {
-    gpu.record_times(ranking);
-    harness.detail("winner", ranking[0].plan.tag());
-    let rows = ranking.iter().zip(1..).take(if harness.flags().all { usize::MAX } else { 6 }).map(
+fn print_ranking(ranking: &[Timed], offered: &[Plan], lesson: &Lesson) {
+    lesson.detail("winner", ranking[0].plan.tag());
+    let rows = ranking.iter().zip(1..).take(if lesson.flags().all { usize::MAX } else { 6 }).map(
         |(timed, measured)| {
             let heuristic =
                 1 + offered.iter().take_while(|plan| plan.tag() != timed.plan.tag()).count();
@@ -92,5 +87,5 @@ fn print_ranking(ranking: &[Timed], offered: &[Plan], gpu: &Bench, harness: &Har
             ]
         },
     );
-    output::table(&[">measured rank", ">heuristic rank", "plan", ">µs", ">samples"], rows);
+    table(&[">measured rank", ">heuristic rank", "plan", ">µs", ">samples"], rows);
 }

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::output::{duration, timed};
-use common::{ConvLesson, Harness, Problem, say};
+use common::lesson::{Lesson, Sample, duration, say, timed};
+use common::ops::conv::Problem;
 use cudnn::{Heuristic, Sampling};
 
 /// Run the heuristics' first plan untimed, and compare that with autotuning.
@@ -19,56 +19,49 @@ use cudnn::{Heuristic, Sampling};
 struct Args {}
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some(
             "--input 8,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution",
         ),
     }
-    .run(lesson)
+    .run(teach)
 }
 
-fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
-    let graph = problem.graph().build(harness.target())?;
+fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+    let graph = problem.graph().build(lesson.target())?;
 
     // The list comes best first. A program that only wants one plan calls `build_first`.
     let (configs, asking) = timed(|| graph.heuristics(&[Heuristic::A, Heuristic::Fallback]));
-    let plans = harness.record(&graph, harness.filter().build_all(&configs?))?;
-    let first = &plans[0];
+    let plans = lesson.record(&graph, lesson.filter().build_all(&configs?))?;
+    let Some(first) = plans.first() else { return Ok(()) };
     say!("get      chose {} in {}", first.tag(), duration(asking + first.build_time()));
 
-    let got = harness.on_gpu(|gpu| {
-        let pack = gpu.bind(first)?;
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
-    let Some(got) = got else { return Ok(()) };
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    let packs = bench.check(bench.bind_all(&plans[..1])?, |pack| pack.execute(bench.handle()))?;
+    let got = bench.time(&packs[0])?;
 
-    harness.compare("find", |harness| {
-        harness.list(&plans.iter().cloned().collect());
-        harness.on_gpu(|gpu| {
-            // The first run of a plan also loads its kernels, which is much of a search's cost.
-            let packs = gpu.bind_all(&plans)?;
-            let (ranking, finding) =
-                timed(|| cudnn::find(gpu.handle(), &packs, Sampling::MedianOfThree));
-            let ranking = ranking?;
-            gpu.check_all(packs.clone())?;
-            gpu.record_times(&ranking);
-            let winner = &packs[ranking[0].index];
-            let found = gpu.verify(winner, || winner.execute(gpu.handle()))?;
+    lesson.compare("find", problem, |lesson| {
+        lesson.record(&graph, plans.iter().cloned().collect())?;
+        let Some(bench) = lesson.bench()? else { return Ok(()) };
+        // The first run of a plan also loads its kernels, which is much of a search's cost.
+        let packs = bench.bind_all(&plans)?;
+        let (ranking, finding) =
+            timed(|| cudnn::find(bench.handle(), &packs, Sampling::MedianOfThree));
+        let winner = bench.winner(&packs, &ranking?)?;
+        bench.check(packs, |pack| pack.execute(bench.handle()))?;
+        let found = bench.time(&winner)?;
 
-            say!("find     chose {} after {} more", winner.plan().tag(), duration(finding));
-            say!("time     {got:.1} µs a run with get, {found:.1} µs with find");
-            if winner.plan().tag() != first.tag() && found < got {
-                say!(
-                    "         the search pays for itself after {:.0} runs",
-                    finding.as_secs_f64() * 1e6 / (got - found)
-                );
-            } else {
-                say!("         the search found nothing faster");
-            }
-            Ok(())
-        })
+        say!("find     chose {} after {} more", winner.plan().tag(), duration(finding));
+        say!("time     {got:.1} µs a run with get, {found:.1} µs with find");
+        if winner.plan().tag() != first.tag() && found < got {
+            let runs = finding.as_secs_f64() * 1e6 / (got - found);
+            say!("         the search pays for itself after {runs:.0} runs");
+        } else {
+            say!("         the search found nothing faster");
+        }
+        Ok(())
     })?;
     Ok(())
 }

@@ -7,10 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::Parser;
-use common::harness::plan_table;
-use common::harness::stop::Stop;
-use common::{ConvLesson, Harness, Problem, output, say};
-use cudnn::{Candidates, Engine, EngineConfig, Graph, KnobType, PlanTag};
+use common::lesson::{Invalid, Lesson, Sample, Stop, engine_table, require, say};
+use common::ops::conv::Problem;
+use cudnn::{Engine, EngineConfig, Graph, KnobType, PlanTag};
 use itertools::Itertools;
 
 /// List the engines that accept a graph, and run one with the knobs you choose.
@@ -29,21 +28,21 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--op wgrad --input 4,32,16,16 --filter 32,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some("--op wgrad --input 1,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution"),
     }
-    .run(lesson)
+    .run(teach)
 }
 
-fn lesson(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
-    let graph = problem.graph().build(harness.target())?;
+fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+    let graph = problem.graph().build(lesson.target())?;
 
     // Every index below the count names an engine, and most of them refuse any given graph.
     let engines = graph.engines()?;
     say!("engines  {} of {} accept this graph", engines.len(), graph.engine_count()?);
-    print_engines(&engines, harness);
+    lesson.detail("engines", engine_table(&engines));
 
     // An engine with values for its knobs is a config. Knobs left out keep cuDNN's default.
     let configs: Vec<EngineConfig> = match (args.engine, args.knob.is_empty()) {
@@ -63,22 +62,20 @@ fn lesson(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
         }
     };
     let knobs = args.knob.iter().map(|(knob, value)| format!("{knob}={value}")).join(" and ");
-    common::require!(
-        args.knob.is_empty() || !configs.is_empty(),
-        "no engine in the table allows {knobs}"
-    );
+    require!(args.knob.is_empty() || !configs.is_empty(), "no engine in the table allows {knobs}");
 
     // A value inside a knob's range can still be refused for this graph, so building is the test.
-    let candidates = harness.filter().build_first(&configs);
-    if args.engine.is_some() {
-        explain_refusal(&candidates, &engines, harness)?;
-    }
-    let plan = harness.record(&graph, candidates)?.remove(0);
+    let candidates = lesson.filter().build_first(&configs);
+    let named = engines.iter().find(|engine| Some(engine.index()) == args.engine);
+    let why_not = candidates.0.first().and_then(|candidate| candidate.plan.clone().err());
+    let plans = match (lesson.record(&graph, candidates), named.zip(why_not)) {
+        (Err(_), Some((engine, why))) => bail!(refusal(why, engine)),
+        (plans, _) => plans?,
+    };
 
-    harness.on_gpu(|gpu| {
-        let pack = gpu.bind(&plan)?;
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    let packs = bench.check(bench.bind_all(&plans[..1])?, |pack| pack.execute(bench.handle()))?;
+    bench.time(&packs[0])?;
     Ok(())
 }
 
@@ -92,7 +89,7 @@ fn engine_by_index(graph: &Graph, index: u32, engines: &[Engine]) -> Result<Engi
     match graph.engine(index) {
         Ok(engine) => Ok(engine),
         Err(cudnn::Error::Invalid(why)) => {
-            bail!(common::Invalid(format!("{why}. These accept it: {allowed}")))
+            bail!(Invalid(format!("{why}. These accept it: {allowed}")))
         }
         Err(why) => bail!(Stop::Skipped(format!(
             "engine {index} refuses this graph ({why}). These accept it: {allowed}"
@@ -100,29 +97,9 @@ fn engine_by_index(graph: &Graph, index: u32, engines: &[Engine]) -> Result<Engi
     }
 }
 
-fn explain_refusal(candidates: &Candidates, engines: &[Engine], harness: &Harness) -> Result<()> {
-    let cudnn::Candidate { tag, plan: Err(why), .. } = &candidates.0[0] else { return Ok(()) };
-    harness.list(candidates);
-    let engine = engines.iter().find(|engine| engine.index() == tag.engine);
-    engine.map_or(Ok(()), |engine| bail!(refusal(why, engine)))
-}
-
 fn refusal(why: impl std::fmt::Display, engine: &Engine) -> Stop {
     let (index, knobs) = (engine.index(), engine.knobs().iter().join(", "));
     Stop::Skipped(format!(
         "engine {index} gives no plan ({why}). Try another, or other values from: {knobs}"
     ))
-}
-
-fn print_engines(engines: &[Engine], harness: &Harness) {
-    let rows = engines.iter().map(|engine| {
-        [
-            engine.index().to_string(),
-            plan_table::letters(&engine.notes().names()),
-            engine.knobs().iter().join(" "),
-        ]
-    });
-    output::table(&[">engine", "notes", "knobs, as NAME(number)=least..greatest/step"], rows);
-    plan_table::legend(&engines.iter().flat_map(|engine| engine.notes().names()).collect_vec());
-    harness.detail("engines", engines.iter().map(plan_table::engine_json).collect_vec());
 }

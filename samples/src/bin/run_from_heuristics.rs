@@ -1,6 +1,6 @@
 //! From a graph to a running kernel: ask cuDNN's heuristics for plans, time them, keep the winner.
 //!
-//! Run it twice: the second run finds the winner in the plan cache and skips the search.
+//! Run it twice: the second run finds the winner in the plan cache and builds and times no other.
 //! Try `--layout nchw`: the workspace grows, because cuDNN transposes around a channels-last kernel.
 
 use std::path::PathBuf;
@@ -8,9 +8,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use clap::Parser;
-use common::output::{duration, timed};
-use common::{ConvLesson, Harness, Op, Problem, say};
-use cudnn::{Candidates, Graph, Heuristic, Lookup, Miss, Plan, PlanCache, Search};
+use common::lesson::{Lesson, Sample, duration, plan_cache_file, say, timed};
+use common::ops::conv::{Op, Problem};
+use cudnn::{
+    Candidates, EngineConfig, Graph, Heuristic, Lookup, Miss, Plan, PlanCache, Sampling, Search,
+};
 
 /// Ask cuDNN's heuristics for plans, check and time them, and cache the winner.
 #[derive(Parser)]
@@ -34,17 +36,17 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f16 --layout nhwc",
         nvidia: Some(
             "--input 8,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution",
         ),
     }
-    .run(lesson)
+    .run(teach)
 }
 
-fn lesson(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
+fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
     // A graph says what to compute. It names no kernel and holds no memory.
     let mut graph = Graph::builder();
     let [first, second, result] = problem.op.tensors();
@@ -55,70 +57,78 @@ fn lesson(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
         Op::Dgrad => graph.conv_dgrad(a, b, problem.conv(), problem.x().dims()),
         Op::Wgrad => graph.conv_wgrad(a, b, problem.conv(), problem.w().dims()),
     };
-    let graph = graph.output(result, c).build(harness.target())?;
+    let graph = graph.output(result, c).build(lesson.target())?;
 
-    // A search is slow, so its winner is kept under the graph, the filters, the GPU and cuDNN's version.
-    let file =
-        args.cache.clone().or_else(common::harness::plan_cache_file).filter(|_| !args.no_cache);
+    // Heuristics propose engine configs, best first, without running any. The fallback list is broad.
+    let (configs, asking) = timed(|| graph.heuristics(&[args.heuristic, Heuristic::Fallback]));
+    let configs = configs?;
+    say!("asked    for configs, and got {} in {}", configs.len(), duration(asking));
+
+    // Choosing among them is the slow part, so a program does it once and remembers the winner.
+    let plan = remembered(args, &graph, lesson, || fastest_plan(&graph, &configs, lesson))?;
+
+    // Memory comes last: a variant pack ties each tensor to a buffer. A profile ends here.
+    let (Some(plan), Some(bench)) = (plan, lesson.bench()?) else { return Ok(()) };
+    let buffers =
+        [(a, bench.buffer(first)?), (b, bench.buffer(second)?), (c, bench.buffer(result)?)];
+    let pack = plan.bind(buffers, &bench.workspace(plan.workspace_bytes())?)?;
+
+    // `execute` only queues the kernels. The check waits for them, and compares with the reference.
+    let packs = bench.check([pack], |pack| pack.execute(bench.handle()))?;
+    bench.time(&packs[0])?;
+    Ok(())
+}
+
+fn fastest_plan(graph: &Graph, configs: &[EngineConfig], lesson: &Lesson) -> Result<Option<Plan>> {
+    // Building a config gives a plan, with its kernels and its workspace size. Some fail to build.
+    let (candidates, building) = timed(|| lesson.filter().build_all(configs));
+    let plans = lesson.record(graph, candidates)?;
+    say!("built    {} plans in {}", plans.len(), duration(building));
+
+    // The heuristics' order is a guess, so measure. A profile cannot, and takes the first plan.
+    let Some(bench) = lesson.bench()? else { return Ok(plans.first().cloned()) };
+    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+    let ranking = cudnn::find(bench.handle(), &packs, Sampling::Race)?;
+    Ok(Some(bench.winner(&packs, &ranking)?.plan().clone()))
+}
+
+/// The cache keeps a winner under the graph, the filters, the GPU's model and cuDNN's version.
+fn remembered(
+    args: &Args,
+    graph: &Graph,
+    lesson: &Lesson,
+    choose: impl FnOnce() -> Result<Option<Plan>>,
+) -> Result<Option<Plan>> {
+    let file = args.cache.clone().or_else(plan_cache_file).filter(|_| !args.no_cache);
     let mut cache = file.map_or_else(PlanCache::in_memory, PlanCache::at);
-    let (search, filter) = (Search::Heuristic(args.heuristic), harness.filter());
+    let (search, filter) = (Search::Heuristic(args.heuristic), lesson.filter());
 
-    let (found, mut first_cost) = timed(|| cache.lookup(&graph, search, filter));
-    let outcome = if matches!(found, Lookup::Hit(_)) { "hit" } else { "miss" };
-    harness.update(|report| report.cache = Some(outcome.into()));
+    let (found, mut first_cost) = timed(|| cache.lookup(graph, search, filter));
+    let is_hit = matches!(found, Lookup::Hit(_));
+    lesson.note_cache(is_hit);
     if let Lookup::Miss(why) = found {
         ensure!(!args.expect_in_cache, "--expect-in-cache, but the look-up missed: {why}");
         if !matches!(why, Miss::Absent) {
-            harness.warn(&why);
+            lesson.warn(&why);
         }
-        let (winner, search_cost) = timed(|| search_for_plan(&graph, args.heuristic, harness));
-        first_cost += search_cost;
-        match cache.store(&winner?, search, filter) {
-            Err(error) if !matches!(why, Miss::Unreadable(_)) => harness.warn(error),
+        let (winner, choosing) = timed(choose);
+        let Some(winner) = winner? else { return Ok(None) };
+        first_cost += choosing;
+        match cache.store(&winner, search, filter) {
+            Err(error) if !matches!(why, Miss::Unreadable(_)) => lesson.warn(error),
             _ => {}
         }
     }
 
     // This is what each later call in a real program pays.
-    let (found, second_cost) = timed(|| cache.lookup(&graph, search, filter));
+    let (found, second_cost) = timed(|| cache.lookup(graph, search, filter));
     let Lookup::Hit(plan) = found else { bail!("the cache lost the plan that it was given") };
-    harness.record(&graph, Candidates::from_iter([plan.clone()]))?;
-    harness.choose(&plan);
+    let first = if is_hit { "hit, so only that plan is built" } else { "miss" };
     say!(
-        "cache    first look-up: {outcome}, {}; second: hit, {}",
+        "cache    first look-up: {first}, {}; second: hit, {}",
         duration(first_cost),
         duration(second_cost)
     );
-    harness.detail("lookup_us", [first_cost, second_cost].map(|cost| cost.as_secs_f64() * 1e6));
-
-    // Memory comes last: a variant pack ties each tensor to a buffer.
-    harness.on_gpu(|gpu| {
-        let workspace = gpu.workspace(plan.workspace_bytes())?;
-        let buffers = [(a, gpu.buffer(first)?), (b, gpu.buffer(second)?), (c, gpu.buffer(result)?)];
-        let pack = plan.bind(buffers, &workspace)?;
-        // `execute` only queues the kernels. The check waits for them.
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
-    Ok(())
-}
-
-fn search_for_plan(graph: &Graph, mode: Heuristic, harness: &Harness) -> Result<Plan> {
-    // Heuristics rank engine configs without running any. The fallback list is slow but broad.
-    let (configs, asking) = timed(|| graph.heuristics(&[mode, Heuristic::Fallback]));
-    let configs = configs?;
-
-    // Building a config gives a plan, with its kernels and its workspace size. Some fail to build.
-    let (candidates, building) = timed(|| harness.filter().build_all(&configs));
-    let plans = harness.record(graph, candidates)?;
-    say!(
-        "search   {} configs in {}; {} plans built in {}",
-        configs.len(),
-        duration(asking),
-        plans.len(),
-        duration(building)
-    );
-
-    // The ranking is a guess, so measure. A profile cannot, and takes the first plan.
-    let fastest = harness.on_gpu(|gpu| Ok(gpu.fastest(&plans)?.plan().clone()))?;
-    Ok(fastest.unwrap_or_else(|| plans[0].clone()))
+    lesson.detail("lookup_us", [first_cost, second_cost].map(|cost| cost.as_secs_f64() * 1e6));
+    Ok(lesson.record(graph, Candidates::from_iter([plan]))?.pop())
 }

@@ -7,11 +7,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::output::duration;
-use common::{Activation, ConvLesson, DType, Fused, Harness, Layout, Problem, Step, output, say};
-use cudnn::{DataType, Graph, GraphBuilder, Heuristic, Pointwise, Tensor};
+use common::lesson::{Activation, DType, Layout, Lesson, Sample, duration, say, table};
+use common::ops::conv::{Fused, Problem, Step, compare_unfused};
+use cudnn::{DataType, Graph, GraphBuilder, Heuristic, Pointwise, Target, Tensor};
 use itertools::{Itertools, iproduct};
-use rayon::prelude::*;
 use serde_json::json;
 
 /// Fuse a scale, a bias and an activation onto a convolution.
@@ -31,12 +30,12 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f16 --layout nhwc",
         nvidia: None,
     }
-    .run_on(|args: &Args, problem| epilogue(problem, args.activation), lesson)
+    .run_on(|args: &Args, problem| epilogue(problem, args.activation), describe, teach)
 }
 
 /// An 8-bit tensor holds real values divided by a scale. The epilogue works on the real values.
@@ -54,7 +53,7 @@ fn epilogue(problem: Problem, activation: Activation) -> Result<Fused> {
         }
         _ => core,
     };
-    Ok(Fused::new(problem, steps)?)
+    Ok(Fused::of_steps(problem, &steps)?)
 }
 
 fn describe(fused: &Fused) -> GraphBuilder {
@@ -65,8 +64,8 @@ fn describe(fused: &Fused) -> GraphBuilder {
     let rank = problem.input.len();
     for step in &fused.steps {
         let (mode, operand) = match *step {
-            Step::Scale => (Pointwise::Mul, graph.tensor("scale", fused.per_channel().spec())),
-            Step::Bias => (Pointwise::Add, graph.tensor("b", fused.per_channel().spec())),
+            Step::Scale => (Pointwise::Mul, graph.tensor("scale", fused.channels())),
+            Step::Bias => (Pointwise::Add, graph.tensor("b", fused.channels())),
             Step::Residual { alpha, alpha2 } => {
                 (Pointwise::ScaledAdd { alpha, alpha2 }, graph.tensor("z", problem.y()))
             }
@@ -107,24 +106,25 @@ fn activate(graph: &mut GraphBuilder, t: Tensor, activation: Activation, rank: u
     }
 }
 
-fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
-    if args.matrix && !harness.is_rehearsal() {
-        print_matrix(&fused.problem, harness);
+fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
+    if args.matrix {
+        print_matrix(&fused.problem, lesson)?;
     }
-    let builder = describe(fused);
-    let graph = builder.build(harness.target())?;
+    let graph = describe(fused).build(lesson.target())?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plan = harness.record(&graph, harness.filter().build_first(&configs))?.remove(0);
-    let how =
-        if plan.notes().compiles_at_run_time() { "compiled" } else { "precompiled, and built" };
-    say!("plan     {how} in {}, which a program pays once", duration(plan.build_time()));
+    let plans = lesson.record(&graph, lesson.filter().build_first(&configs))?;
+    if let Some(plan) = plans.first() {
+        let how =
+            if plan.notes().compiles_at_run_time() { "compiled" } else { "precompiled, and built" };
+        say!("plan     {how} in {}, which a program pays once", duration(plan.build_time()));
+    }
 
-    let together = harness.on_gpu(|gpu| {
-        let pack = gpu.bind(&plan)?;
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
-    if let Some((together, apart)) =
-        together.zip(harness.compare_unfused(&builder, fused.problem.dtype)?)
+    let mut together = None;
+    if let Some(bench) = lesson.bench()? {
+        let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+        together = Some(bench.time(&packs[0])?);
+    }
+    if let Some((together, apart)) = together.zip(compare_unfused(lesson, fused, &describe(fused))?)
     {
         say!(
             "time     fused {together:.1} µs, unfused {apart:.1} µs: {:.2}× the speed",
@@ -134,34 +134,25 @@ fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
     Ok(())
 }
 
-/// Only a built plan proves support, so this compiles each cell, on all cores.
-fn print_matrix(problem: &Problem, harness: &Harness) {
-    let (target, filter) = (harness.target(), harness.filter());
-    let builds = |dtype, layout, activation| -> Result<bool> {
+/// On a GPU this compiles each cell, on all cores. On a profile it takes cuDNN's word.
+fn print_matrix(problem: &Problem, lesson: &Lesson) -> Result<()> {
+    let filter = lesson.filter();
+    let cell = |target: &Target, &(dtype, layout, activation): &(DType, Layout, Activation)| {
         let fused = epilogue(problem.with(|p| (p.dtype, p.layout) = (dtype, layout))?, activation)?;
-        let configs = describe(&fused)
-            .build(&target.for_another_thread()?)?
-            .heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-        Ok(!filter.build_first(&configs).plans().is_empty())
+        let configs = match describe(&fused).build(target) {
+            Err(error) if error.is_not_supported() => Vec::new(),
+            graph => graph?.heuristics(&[Heuristic::A, Heuristic::Fallback])?,
+        };
+        let supported =
+            if filter.build_first(&configs).first_accepted().is_some() { "yes" } else { "no" };
+        anyhow::Ok((dtype, layout, activation, supported))
     };
-    let missing = if target.handle().is_some() { "no" } else { "unknown" };
-    let cases = iproduct!(
-        DType::ALL[1..].iter().copied(),
-        [Layout::Nhwc, Layout::Nchw],
-        Activation::ALL.iter().copied()
-    )
-    .collect_vec();
-    let cells: Vec<_> = cases
-        .par_iter()
-        .map(|&(dtype, layout, activation)| {
-            (
-                dtype,
-                layout,
-                activation,
-                if builds(dtype, layout, activation).unwrap_or(false) { "yes" } else { missing },
-            )
-        })
-        .collect();
+    let types = DType::OPERANDS.into_iter().filter(|&dtype| dtype != DType::F64);
+    let cases = iproduct!(types, [Layout::Nhwc, Layout::Nchw], Activation::ALL.iter().copied())
+        .collect_vec();
+    let cores = std::thread::available_parallelism()?.get();
+    let cells: Vec<_> =
+        lesson.target().on_threads(cores, &cases, cell)?.into_iter().try_collect()?;
 
     let names = Activation::ALL.iter().map(ToString::to_string).collect_vec();
     let headings =
@@ -171,7 +162,8 @@ fn print_matrix(problem: &Problem, harness: &Harness) {
             .into_iter()
             .chain(row.iter().map(|cell| cell.3.to_owned()))
     });
-    output::table(&headings, rows);
+    table(&headings, rows);
     let as_json = |(dtype, layout, activation, supported): &_| json!({"dtype": dtype, "layout": layout, "activation": activation, "supported": supported});
-    harness.detail("matrix", cells.iter().map(as_json).collect_vec());
+    lesson.detail("matrix", cells.iter().map(as_json).collect_vec());
+    Ok(())
 }

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::harness::int8;
-use common::{ConvLesson, Harness, Layout, Problem, require, say};
-use cudnn::{Graph, Heuristic};
+use common::lesson::{Layout, Lesson, Sample, require, say};
+use common::ops::conv::{Problem, compare_fastest, int8};
+use cudnn::{Graph, GraphBuilder, Heuristic, Sampling};
 
 /// Run an int8×32 convolution with a reordered filter, and time it against int8 NHWC.
 #[derive(Parser)]
@@ -23,7 +23,7 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 4,60,14,14 --filter 60,60,3,3 --pad 1 --dtype i8 --layout nchw32",
         nvidia: Some(
@@ -31,7 +31,7 @@ fn main() -> ExitCode {
         ),
     }
     .run_on(
-        |args: &Args, problem| {
+        |args: &Args, problem: Problem| {
             require!(
                 problem.layout == Layout::Nchw32,
                 "--layout {}: this lesson is about nchw32",
@@ -39,40 +39,46 @@ fn main() -> ExitCode {
             );
             int8::scaled(problem, args.alpha)
         },
-        lesson,
+        describe,
+        teach,
     )
 }
 
-fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
-    int8::print_tensors(problem);
-
+fn describe(problem: &Problem) -> GraphBuilder {
     // `reordered` is a promise about the filter's bytes. cuDNN cannot tell if it is broken.
     let mut graph = Graph::builder();
     let x = graph.tensor("x", problem.x());
     let w = graph.tensor("w", problem.w().reordered());
     let y = graph.conv_fprop(x, w, problem.conv());
-    let graph = graph.output("y", y).build(harness.target())?;
+    graph.output("y", y);
+    graph
+}
 
+fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+    int8::print_tensors(problem);
+    let graph = describe(problem).build(lesson.target())?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = harness.record(&graph, harness.filter().build_all(&configs))?;
+    let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
 
-    let vectors = harness.on_gpu(|gpu| {
-        // A program reorders its weights once, when it loads them.
-        let filter = gpu.buffer("w")?;
-        filter.copy_from(&cudnn::reorder_int8x32_filter(gpu.handle(), &problem.w(), &filter)?)?;
-        let winner = gpu.fastest(&plans)?;
-        let micros = gpu.verify(&winner, || winner.execute(gpu.handle()))?;
-        int8::print_saturation(gpu)?;
-        Ok(micros)
-    })?;
+    let mut vectors = None;
+    if let Some(bench) = lesson.bench()? {
+        // A program reorders its weights once, when it loads them. The check loads new ones each time.
+        let (handle, filter) = (bench.handle(), bench.buffer("w")?);
+        let packs = bench.check(bench.bind_all(&plans)?, |pack| {
+            filter.copy_from(&cudnn::reorder_int8x32_filter(handle, &problem.w(), &filter)?)?;
+            pack.execute(handle)
+        })?;
+        let ranking = cudnn::find(handle, &packs, Sampling::Race)?;
+        vectors = Some(bench.time(&bench.winner(&packs, &ranking)?)?);
+        int8::print_saturation(&bench.read("y")?, lesson);
+    }
 
     // Tensor cores read 16 int8 channels at a time, so NHWC gets its channels padded too.
     let nhwc =
         problem.with(|problem| problem.layout = Layout::Nhwc)?.with_channels_padded_to(16)?;
-    let channels_last =
-        harness.compare_with("int8 nhwc", nhwc.clone(), |harness| harness.run_fastest(&nhwc))?;
-
-    if let Some((vectors, channels_last)) = vectors.zip(channels_last.flatten()) {
+    if let Some((vectors, channels_last)) =
+        vectors.zip(compare_fastest(lesson, "int8 nhwc", &nhwc)?)
+    {
         let (better, gain) = match vectors < channels_last {
             true => (Layout::Nchw32, channels_last / vectors),
             false => (Layout::Nhwc, vectors / channels_last),
@@ -80,7 +86,7 @@ fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
         say!(
             "time     nchw32 {vectors:.1} µs, nhwc {channels_last:.1} µs: on this GPU use {better}, which is {gain:.1}× as fast"
         );
-        harness.detail("use_layout", better);
+        lesson.detail("use_layout", better);
     }
     Ok(())
 }

@@ -7,10 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::harness::plan_table;
-use common::host::workload::{Precision, Workload};
-use common::{Bench, ConvLesson, DType, Harness, Op, Problem, output, say};
-use cudnn::{EngineConfig, Heuristic, NumericalNote, PlanFilter, VariantPack};
+use common::lesson::{Bench, DType, Lesson, Sample, say, short, table};
+use common::ops::conv::{Op, Problem};
+use cudnn::{EngineConfig, Heuristic, NumericalNote, PlanFilter, Sampling, VariantPack};
 use itertools::Itertools;
 
 /// Compare number formats, and show what the numerical notes mean.
@@ -21,41 +20,39 @@ use itertools::Itertools;
 struct Args {}
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,64,28,28 --filter 64,64,3,3 --pad 1 --dtype f32 --layout nhwc",
         nvidia: None,
     }
-    .run(lesson)
+    .run(teach)
 }
 
-fn lesson(_: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
-    let graph = problem.graph().build(harness.target())?;
-    let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = harness.record(&graph, harness.filter().build_all(&configs))?;
-    harness.on_gpu(|gpu| {
-        let packs = gpu.check_all(gpu.bind_all(&plans)?)?;
-        let winner = gpu.race(&packs)?;
-        gpu.verify(&winner, || winner.execute(gpu.handle()))?;
-        examine_notes(problem, &packs, gpu, harness)
-    })?;
-
+fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+    let configs = examine_every_plan(problem, lesson)?;
     // wgrad sums over the whole batch. Plans that split that sum may add the parts in any order.
     let wgrad = problem.with(|problem| problem.op = Op::Wgrad)?;
-    harness.compare_with("wgrad", wgrad.clone(), |harness| {
-        let plans = harness.all_plans(&wgrad.graph().build(harness.target())?)?;
-        harness.on_gpu(|gpu| {
-            examine_notes(&wgrad, &gpu.check_all(gpu.bind_all(&plans)?)?, gpu, harness)
-        })
-    })?;
-
-    compare_formats(problem, harness)?;
+    lesson.compare("wgrad", &wgrad, |lesson| examine_every_plan(&wgrad, lesson))?;
+    compare_formats(problem, lesson)?;
     print_math_types(&configs);
     Ok(())
 }
 
+fn examine_every_plan(problem: &Problem, lesson: &Lesson) -> Result<Vec<EngineConfig>> {
+    let graph = problem.graph().build(lesson.target())?;
+    let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+    let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
+    if let Some(bench) = lesson.bench()? {
+        let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+        let ranking = cudnn::find(bench.handle(), &packs, Sampling::Race)?;
+        bench.time(&bench.winner(&packs, &ranking)?)?;
+        examine_notes(problem, &packs, &bench)?;
+    }
+    Ok(configs)
+}
+
 /// Runs the first plan of each format. Errors are against f64 on the inputs as that format holds them.
-fn compare_formats(problem: &Problem, harness: &Harness) -> Result<()> {
+fn compare_formats(problem: &Problem, lesson: &Lesson) -> Result<()> {
     let formats = [
         ("f64", DType::F64),
         ("f32", DType::F32),
@@ -67,77 +64,72 @@ fn compare_formats(problem: &Problem, harness: &Harness) -> Result<()> {
     let mut rows = Vec::new();
     for (name, dtype) in formats {
         let problem = problem.with(|problem| problem.dtype = dtype)?;
-        let cells = harness.compare_with(name, problem.clone(), |harness| {
-            let graph = problem.graph().build(harness.target())?;
+        let cells = lesson.compare(name, &problem, |lesson| {
+            let graph = problem.graph().build(lesson.target())?;
             let mut configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
             // TF32 is no tensor type. It is what the TENSOR_CORE note means for f32 tensors.
             configs.retain(|config| {
                 dtype != DType::F32
                     || config.notes().has(NumericalNote::TENSOR_CORE) == (name == "tf32")
             });
-            let plan = harness.record(&graph, harness.filter().build_first(&configs))?.remove(0);
-            let micros = harness.on_gpu(|gpu| {
-                let pack = gpu.bind(&plan)?;
-                gpu.verify(&pack, || pack.execute(gpu.handle()))
-            })?;
-            let error = harness.update_row(&plan, |row| row.rel_error);
-            let rate = micros.map(|micros| problem.work().rate(micros));
-            Ok([
-                name.into(),
-                plan_table::short(plan.tag()),
-                output::error(error),
-                output::figure(micros),
-                output::figure(rate),
-            ])
+            let candidates = lesson.filter().build_first(&configs);
+            let plans = lesson.record(&graph, candidates.clone())?;
+            let Some(bench) = lesson.bench()? else {
+                let first = candidates.first_accepted().map(|candidate| short(&candidate.tag));
+                return Ok([name, &first.unwrap_or_default(), "-", "-", "-"].map(String::from));
+            };
+            let packs =
+                bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+            let (error, micros) = (bench.error(&packs[0]), bench.time(&packs[0])?);
+            let [time, rate] =
+                [micros, problem.flops() / micros / 1e6].map(|figure| format!("{figure:.1}"));
+            Ok([name.into(), short(plans[0].tag()), format!("{error:.1e}"), time, rate])
         })?;
         rows.extend(cells);
     }
-    output::table(&["format", "first plan", ">error", ">µs", ">TFLOP/s"], rows);
+    table(&["format", "first plan", ">error", ">µs", ">TFLOP/s"], rows);
     Ok(())
 }
 
 /// Groups plans by their notes, and tests what the notes promise.
-fn examine_notes(
-    problem: &Problem,
-    packs: &[VariantPack],
-    gpu: &Bench,
-    harness: &Harness,
-) -> Result<()> {
+fn examine_notes(problem: &Problem, packs: &[VariantPack], bench: &Bench) -> Result<()> {
     let [first, _, result] = problem.op.tensors();
-    let count_nans = |values: &[f64]| values.iter().filter(|value| value.is_nan()).count();
-    let mut tainted = gpu.reference().inputs().clone();
-    tainted.entry(first).and_modify(|values| values[0] = f64::NAN);
+    let (output, element) =
+        (bench.buffer(result)?, bench.buffer(first)?.slice(0..problem.dtype.bytes())?);
+    let bits = |pack: &VariantPack| pack.execute(bench.handle()).and_then(|()| Ok(output.read()?));
 
     let mut rows = Vec::new();
     let groups = packs.iter().into_group_map_by(|pack| pack.plan().notes().numerical.clone());
     for (notes, group) in groups.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)) {
-        let errors =
-            group.iter().filter_map(|pack| harness.update_row(pack.plan(), |row| row.rel_error));
-        let worst = errors.reduce(f64::max);
-        let repeat: Vec<bool> = group
-            .iter()
-            .map(|pack| gpu.repeats(&[result], 4, &|| pack.execute(gpu.handle())))
-            .try_collect()?;
+        let worst = group.iter().map(|pack| bench.error(pack)).fold(0.0, f64::max);
+        let mut repeating = 0;
+        for pack in &group {
+            repeating += usize::from(
+                (0..4).map(|_| bits(pack)).process_results(|mut runs| runs.all_equal())?,
+            );
+        }
 
-        gpu.write(first, &tainted[first])?;
-        group[0].execute(gpu.handle())?;
-        let nans = count_nans(&gpu.read(result)?);
-        gpu.write(first, &gpu.reference().inputs()[first])?;
+        // With every bit set, an element of any floating-point type is NaN.
+        let kept = element.read()?;
+        element.fill(0xff)?;
+        group[0].execute(bench.handle())?;
+        let nans = bench.read(result)?.iter().filter(|value| value.is_nan()).count();
+        element.write(&kept)?;
 
         let notes = if notes.is_empty() { "none".into() } else { notes.iter().join(" ") };
-        let repeating =
-            format!("{} of {}", repeat.iter().filter(|&&same| same).count(), group.len());
-        rows.push([notes, output::error(worst), repeating, nans.to_string()]);
+        rows.push([
+            notes,
+            format!("{worst:.1e}"),
+            format!("{repeating} of {}", group.len()),
+            nans.to_string(),
+        ]);
     }
-    let touched = count_nans(&problem.compute(&tainted, Precision::Reference)[result]);
+    let touched = problem.reach_of_first_element();
     say!(
         "\n{} plans by their notes. One NaN in {first} should reach {touched} outputs; a transform spreads it.",
         problem.op
     );
-    output::table(
-        &["numerical notes", ">worst error", ">repeat bit for bit", ">NaN outputs"],
-        rows,
-    );
+    table(&["numerical notes", ">worst error", ">repeat bit for bit", ">NaN outputs"], rows);
     Ok(())
 }
 
@@ -149,16 +141,13 @@ fn print_math_types(configs: &[EngineConfig]) {
         ("CUDNN_FMA_MATH", Some(NumericalNote::TENSOR_CORE)),
     ]
     .map(|(math_type, excluded)| {
-        let plans = excluded
-            .into_iter()
-            .fold(PlanFilter::new(), PlanFilter::without)
-            .build_all(configs)
-            .plans();
+        let filter = excluded.into_iter().fold(PlanFilter::new(), PlanFilter::without);
+        let left = filter.without_compiling_for_profiles().build_all(configs);
         [
             math_type.into(),
             excluded.map_or("nothing".into(), |note| note.to_string()),
-            plans.len().to_string(),
+            left.0.iter().filter(|candidate| candidate.is_accepted()).count().to_string(),
         ]
     });
-    output::table(&["legacy math type", "the filter leaves out", ">plans left"], rows);
+    table(&["legacy math type", "the filter leaves out", ">plans left"], rows);
 }

@@ -8,9 +8,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::output::duration;
-use common::{Activation, ConvLesson, Fused, Harness, Step, say};
-use cudnn::{Candidate, Candidates, Graph, Heuristic, Plan, Pointwise, SavedPlan};
+use common::lesson::{Activation, Lesson, Sample, Stop, bytes, duration, say, scratch_folder};
+use common::ops::conv::{Fused, Step};
+use cudnn::{Candidate, Candidates, Graph, GraphBuilder, Heuristic, Plan, Pointwise, SavedPlan};
 
 /// Build a plan, save it, and execute it in a second process.
 #[derive(Parser)]
@@ -28,55 +28,59 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f16 --layout nhwc",
         nvidia: None,
     }
     .run_on(
         |_: &Args, problem| {
-            Ok(Fused::new(problem, vec![Step::Bias, Step::Activate(Activation::Relu)])?)
+            Ok(Fused::of_steps(problem, &[Step::Bias, Step::Activate(Activation::Relu)])?)
         },
-        lesson,
+        describe,
+        teach,
     )
 }
 
-fn lesson(args: &Args, fused: &Fused, harness: &Harness) -> Result<()> {
-    // Both processes describe the graph, which is cheap. It says which buffers the plan needs.
+/// Both processes describe the graph, which is cheap. It says which buffers the plan needs.
+fn describe(fused: &Fused) -> GraphBuilder {
     let mut graph = Graph::builder();
     let x = graph.tensor("x", fused.problem.x());
     let w = graph.tensor("w", fused.problem.w());
-    let b = graph.tensor("b", fused.per_channel().spec());
+    let b = graph.tensor("b", fused.channels());
     let t = graph.conv_fprop(x, w, fused.problem.conv());
     let t = graph.pointwise(Pointwise::Add, &[t, b]);
     let y = graph.pointwise(Pointwise::Relu, &[t]);
-    let graph = graph.output("y", y).build(harness.target())?;
+    graph.output("y", y);
+    graph
+}
 
+fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
+    let graph = describe(fused).build(lesson.target())?;
     let plan = match &args.load_plan {
-        Some(saved) => load(saved, &graph, harness)?,
-        None => build(&graph, harness)?,
+        Some(saved) => load(saved, &graph, lesson)?,
+        None => build(&graph, lesson)?,
     };
-    harness.on_gpu(|gpu| {
-        let pack = gpu.bind(&plan)?;
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
+    execute(&plan, lesson)?;
 
     if args.load_plan.is_none() {
-        let scratch = common::harness::scratch_folder()?;
+        let scratch = scratch_folder()?;
         let file = args.save_plan.clone().unwrap_or_else(|| scratch.path().join("plan.json"));
         SavedPlan::of(&plan)?.write(&file)?;
-        say!("saved    {}", common::output::bytes(file.metadata()?.len()));
-        load_elsewhere(&file, &graph, harness)?;
+        say!("saved    {}", bytes(file.metadata()?.len()));
+        load_elsewhere(&file, &graph, fused, lesson)?;
     }
     Ok(())
 }
 
-fn build(graph: &Graph, harness: &Harness) -> Result<Plan> {
+fn build(graph: &Graph, lesson: &Lesson) -> Result<Plan> {
     // A compiled plan gains the most from being saved. A profile can only build precompiled ones.
     let mut configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let can_compile = harness.target().handle().is_some();
+    let can_compile = lesson.target().handle().is_some();
     configs.sort_by_key(|config| config.notes().compiles_at_run_time() != can_compile);
-    let plan = harness.record(graph, harness.filter().build_first(&configs))?.remove(0);
+    let plan = lesson.record(graph, lesson.filter().build_first(&configs))?.pop();
+    let plan = plan
+        .ok_or_else(|| Stop::Skipped("only a GPU can build a plan of this graph to save".into()))?;
     let kind =
         if plan.notes().compiles_at_run_time() { "run-time compiled" } else { "precompiled" };
     say!("built    a {kind} plan in {}", duration(plan.build_time()));
@@ -84,25 +88,29 @@ fn build(graph: &Graph, harness: &Harness) -> Result<Plan> {
 }
 
 /// No heuristics and no compiler. A plan for another graph, GPU or cuDNN is refused here.
-fn load(saved: &SavedPlan, graph: &Graph, harness: &Harness) -> Result<Plan> {
+fn load(saved: &SavedPlan, graph: &Graph, lesson: &Lesson) -> Result<Plan> {
     let plan = saved.load(graph)?;
     say!("loaded   in {}", duration(plan.build_time()));
-    let admitted = Candidate { plan: harness.filter().admit(plan.clone()), ..plan.into() };
-    Ok(harness.record(graph, Candidates::from_iter([admitted]))?.remove(0))
+    let admitted = Candidate { plan: lesson.filter().admit(plan.clone()), ..plan.into() };
+    Ok(lesson.record(graph, Candidates::from_iter([admitted]))?.remove(0))
 }
 
-fn load_elsewhere(file: &Path, graph: &Graph, harness: &Harness) -> Result<()> {
-    if harness.target().handle().is_some_and(|handle| handle.gpu().info().exclusive) {
-        harness.warn("the GPU is in exclusive mode, so the plan is loaded in this process");
-        return harness
-            .compare("loaded", |harness| {
-                let plan = load(&SavedPlan::read(file)?, graph, harness)?;
-                harness.on_gpu(|gpu| gpu.check_pack(&gpu.bind(&plan)?))
-            })
-            .map(drop);
+fn execute(plan: &Plan, lesson: &Lesson) -> Result<()> {
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    let packs = bench.bind_all(std::slice::from_ref(plan))?;
+    let packs = bench.check(packs, |pack| pack.execute(bench.handle()))?;
+    bench.time(&packs[0]).map(drop)
+}
+
+fn load_elsewhere(file: &Path, graph: &Graph, fused: &Fused, lesson: &Lesson) -> Result<()> {
+    if lesson.target().handle().is_some_and(|handle| handle.gpu().info().exclusive) {
+        lesson.warn("the GPU is in exclusive mode, so the plan is loaded in this process");
+        let here =
+            |lesson: &Lesson| execute(&load(&SavedPlan::read(file)?, graph, lesson)?, lesson);
+        return lesson.compare("loaded", fused, here).map(drop);
     }
     let loaded =
-        harness.compare_in_new_process("loaded", &["--load-plan".as_ref(), file.as_os_str()])?;
+        lesson.compare_in_new_process("loaded", &["--load-plan".as_ref(), file.as_os_str()])?;
     let micros = loaded.plans.first().and_then(|row| row.build_us).unwrap_or_default();
     say!("loaded   in {:.1} ms by a second process", micros / 1e3);
     Ok(())

@@ -7,11 +7,10 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use common::harness::timing;
-use common::host::network::Network;
-use common::{ConvLesson, Harness, say};
+use common::lesson::{Lesson, Sample, say};
+use common::ops::conv::Network;
 use cudnn::{Graph, GraphBuilder, Pointwise, Tensor};
-use gpu::{Recording, Timer};
+use gpu::{Recording, Timer, Timing};
 
 /// Run the forward pass, both gradients and the weight update of a two-layer network.
 #[derive(Parser)]
@@ -25,16 +24,16 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--input 8,16,16,16 --filter 32,16,3,3 --pad 1 --dtype f16 --layout nhwc",
         nvidia: None,
     }
-    .run_on(|_: &Args, problem| Ok(Network::new(problem)?), lesson)
+    .run_on(|_: &Args, problem| Ok(Network::new(problem)?), describe, teach)
 }
 
 /// The step as seven graphs. They pass tensors to each other by name.
-fn describe(Network { first, second, .. }: &Network) -> [GraphBuilder; 7] {
+fn describe(Network { first, second, .. }: &Network) -> Vec<GraphBuilder> {
     let x = ("x", first.x());
     let [h, target, dy, dh] = ["h", "target", "dy", "dh"].map(|name| (name, first.y()));
     let [w1, dw1] = ["w1", "dw1"].map(|name| (name, first.w()));
@@ -45,7 +44,7 @@ fn describe(Network { first, second, .. }: &Network) -> [GraphBuilder; 7] {
         let step = g.pointwise(Pointwise::Mul, &[dw, rate]);
         g.pointwise(Pointwise::Sub, &[w, step])
     };
-    [
+    vec![
         Graph::function("h", [&x, &w1], |g, [x, w]| {
             let sum = g.conv_fprop(x, w, first.conv());
             g.pointwise(Pointwise::Relu, &[sum])
@@ -73,47 +72,39 @@ fn describe(Network { first, second, .. }: &Network) -> [GraphBuilder; 7] {
     ]
 }
 
-fn lesson(args: &Args, network: &Network, harness: &Harness) -> Result<()> {
-    let plans = harness.first_plans(&describe(network))?;
+fn teach(args: &Args, network: &Network, lesson: &Lesson) -> Result<()> {
+    let plans = lesson.plan_chain(&describe(network))?;
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
 
-    harness.on_gpu(|gpu| {
-        let packs = gpu.bind_each(&plans)?;
-        gpu.verify_chain(&packs)?;
-        say!("checked  both gradients, and every tensor on the way to them");
+    // Tensors of one name are bound to one buffer, and one stream keeps the plans in order.
+    let (packs, gpu) = (bench.bind_all(&plans)?, bench.handle().gpu());
+    let launch_each = || packs.iter().try_for_each(|pack| pack.execute(bench.handle()));
+    bench.check([packs.clone()], |_| launch_each())?;
+    bench.time(&packs)?;
+    say!("checked  both updates, and every tensor on the way to them");
 
-        // While a stream is being captured, its work is recorded and does not run.
-        let launch_each = || packs.iter().try_for_each(|pack| pack.execute(gpu.handle()));
-        let recording = Recording::capture(gpu.device(), 1, &launch_each)?;
-        let replay = || Ok(recording.replay()?);
-        gpu.try_packs(&packs, &replay)?;
+    // While a stream is being captured, its work is recorded and does not run.
+    let recording = Recording::capture(gpu, 1, &launch_each)?;
+    let replay = || Ok(recording.replay()?);
+    bench.check([packs.clone()], |_| replay())?;
 
-        let timers = [
-            Timer::without_graph(gpu.device(), &launch_each)?,
-            Timer::without_graph(gpu.device(), &replay)?,
-        ];
-        let times: Vec<f64> =
-            timing::sample(&timers, timing::CAREFUL)?.iter().map(|timing| timing.micros).collect();
-        say!(
-            "time     {:.1} µs a step launched plan by plan, {:.1} µs as a CUDA graph",
-            times[0],
-            times[1]
-        );
-        harness
-            .detail("step_us", serde_json::json!({"launches": times[0], "cuda_graph": times[1]}));
+    let timers = [Timer::without_graph(gpu, &launch_each)?, Timer::without_graph(gpu, &replay)?];
+    let timings = Timing::in_rounds(&timers, 15)?;
+    let (launches, graph) = (timings[0].micros, timings[1].micros);
+    say!("time     {launches:.1} µs a step launched plan by plan, {graph:.1} µs as a CUDA graph");
+    lesson.detail("step_us", serde_json::json!({"launches": launches, "cuda_graph": graph}));
 
-        // A recording holds addresses, so new weights are copied to where it expects them.
-        let mut losses = Vec::new();
-        for _ in 0..args.steps {
-            replay()?;
-            gpu.buffer("w1")?.copy_from(&gpu.buffer("w1_next")?)?;
-            gpu.buffer("w2")?.copy_from(&gpu.buffer("w2_next")?)?;
-            losses.push(network.mean_squared_error(&gpu.read("dy")?));
-        }
-        let (first, last) = (losses[0], losses[losses.len() - 1]);
-        say!("loss     {first:.4} at first, {last:.4} after {} steps", args.steps);
-        harness.detail("losses", losses);
-        ensure!(last < first, "the loss did not fall: it went from {first} to {last}");
-        Ok(())
-    })?;
+    // A recording holds addresses, so new weights are copied to where it expects them.
+    let mut losses = Vec::new();
+    for _ in 0..args.steps {
+        replay()?;
+        bench.buffer("w1")?.copy_from(&bench.buffer("w1_next")?)?;
+        bench.buffer("w2")?.copy_from(&bench.buffer("w2_next")?)?;
+        losses.push(network.mean_squared_error(&bench.read("dy")?));
+    }
+    let (first, last) = (losses[0], losses[losses.len() - 1]);
+    say!("loss     {first:.4} at first, {last:.4} after {} steps", args.steps);
+    lesson.detail("losses", losses);
+    ensure!(last < first, "the loss did not fall: it went from {first} to {last}");
     Ok(())
 }

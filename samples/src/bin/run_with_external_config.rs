@@ -6,12 +6,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Parser;
-use common::harness::stop::Stop;
-use common::{ConvLesson, Harness, Problem, require, say};
+use common::lesson::{Lesson, Sample, Stop, require, say};
+use common::ops::conv::Problem;
 use cudnn::{
-    Candidate, Candidates, EngineConfig, Graph, Heuristic, NumericalNote, PlanTag, Rejection,
+    Candidate, Candidates, EngineConfig, Graph, Heuristic, NumericalNote, Plan, PlanTag, Rejection,
     SavedConfig,
 };
 use itertools::Itertools;
@@ -35,34 +35,35 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    ConvLesson {
+    Sample {
         name: env!("CARGO_BIN_NAME"),
         default: "--op dgrad --input 4,32,16,16 --filter 32,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some("--op dgrad --input 1,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution"),
     }
-    .run(lesson)
+    .run(teach)
 }
 
-fn lesson(args: &Args, problem: &Problem, harness: &Harness) -> Result<()> {
-    let graph = problem.graph().build(harness.target())?;
+fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+    let graph = problem.graph().build(lesson.target())?;
 
     if let Some(difference) = args.config.as_ref().and_then(|saved| saved.difference(&graph)) {
-        harness.warn(format!("the config may be slow here, or not build: {difference}"));
+        lesson.warn(format!("the config may be slow here, or not build: {difference}"));
     }
-    let candidates = match args.plan.as_ref().or(args.config.as_ref().map(|saved| &saved.tag)) {
-        Some(tag) => by_tag(&graph, tag, harness)?,
-        None => by_predicate(&graph, harness)?,
+    let plans = match args.plan.as_ref().or(args.config.as_ref().map(|saved| &saved.tag)) {
+        Some(tag) => by_tag(&graph, tag, lesson)?,
+        None => lesson.record(&graph, by_predicate(&graph, lesson)?)?,
     };
-    let plan = harness.record(&graph, candidates)?.remove(0);
-
-    harness.on_gpu(|gpu| {
-        let pack = gpu.bind(&plan)?;
-        gpu.verify(&pack, || pack.execute(gpu.handle()))
-    })?;
+    if let Some(bench) = lesson.bench()? {
+        let packs =
+            bench.check(bench.bind_all(&plans[..1])?, |pack| pack.execute(bench.handle()))?;
+        bench.time(&packs[0])?;
+    }
 
     // The file holds only a tag and its origin. The plan is built again wherever it is read.
     if let Some(file) = &args.save_config {
-        SavedConfig::of(&plan).write(file)?;
+        let unbuilt =
+            || Stop::Skipped("this plan is compiled, so saving its config needs a GPU".into());
+        SavedConfig::of(plans.first().ok_or_else(unbuilt)?).write(file)?;
         say!("saved    {}", file.display());
     }
     Ok(())
@@ -73,10 +74,10 @@ fn is_reproducible(config: &EngineConfig) -> bool {
     !config.notes().has(NumericalNote::NONDETERMINISTIC)
 }
 
-fn by_predicate(graph: &Graph, harness: &Harness) -> Result<Candidates> {
+fn by_predicate(graph: &Graph, lesson: &Lesson) -> Result<Candidates> {
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
     let judge = |config: &EngineConfig| match is_reproducible(config) {
-        true => harness.filter().build(config),
+        true => lesson.filter().build(config),
         false => Candidate::new(
             config,
             Err(Rejection::Filtered("the caller wants the same bits on every run".into())),
@@ -85,27 +86,19 @@ fn by_predicate(graph: &Graph, harness: &Harness) -> Result<Candidates> {
     Ok(configs.iter().map(judge).collect())
 }
 
-fn by_tag(graph: &Graph, tag: &PlanTag, harness: &Harness) -> Result<Candidates> {
+fn by_tag(graph: &Graph, tag: &PlanTag, lesson: &Lesson) -> Result<Vec<Plan>> {
     require!(
         tag.has_operations(graph.tag()),
         "{tag} is not a plan for {}: check --op",
         graph.tag()
     );
-    let why = match graph.config(tag).map(|config| harness.filter().build(&config)) {
-        Ok(candidate) => {
-            let candidates = Candidates::from_iter([candidate.clone()]);
-            harness.list(&candidates);
-            match candidate.plan {
-                Ok(_) => return Ok(candidates),
-                Err(why) => why.to_string(),
-            }
-        }
-        Err(why) => why.to_string(),
-    };
-    let offered = harness
-        .filter()
-        .build_all(&graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?)
-        .plans();
-    let offered = offered.iter().take(3).map(cudnn::Plan::tag).join(", ");
-    bail!(Stop::Skipped(format!("{tag} gives no plan here ({why}). These do: {offered}")))
+    let built =
+        graph.config(tag).map(|config| Candidates::from_iter([lesson.filter().build(&config)]));
+    let plans = built.map_err(Into::into).and_then(|candidates| lesson.record(graph, candidates));
+    plans.or_else(|why| {
+        let offered =
+            lesson.filter().build_all(&graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?);
+        let offered = offered.plans().iter().take(3).map(Plan::tag).join(", ");
+        Err(Stop::Skipped(format!("{tag} gives no plan here ({why}). These do: {offered}")).into())
+    })
 }

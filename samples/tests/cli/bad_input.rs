@@ -79,7 +79,7 @@ fn errata_are_never_half_applied() {
 #[ignore = "needs cuDNN"]
 fn a_damaged_profile_or_one_too_small_for_the_problem_is_refused() {
     let sandbox = Sandbox::new();
-    let whole = common::harness::device::PROFILES[0].1;
+    let whole = cudnn::DeviceProfile::BUNDLED[0].json;
     for text in ["", "{}", "[1]", &whole[..200], &whole.replace("2147483647", "null")] {
         sandbox.write("gpu.json", text);
         sandbox.run("run_from_heuristics --device gpu.json").is("invalid").because("gpu.json");

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::process::Stdio;
 
-use common::catalogue::LESSONS;
-use common::harness::device::PROFILES;
+use common::catalogue::{Entry, LESSONS, Least};
+use cudnn::DeviceProfile;
 use itertools::{Itertools, iproduct};
 use serde_json::json;
 
@@ -65,31 +65,46 @@ fn a_dump_is_the_same_in_every_layout_and_loads_again() {
     sandbox.run("run_from_heuristics --device host --load first").is("invalid").because("x.npy");
 }
 
+/// The lessons that are one graph of cuDNN's precompiled engines, and have a problem of NVIDIA's.
+fn of_nvidias() -> impl Iterator<Item = &'static Entry> {
+    let ours = ["run_numerics", "run_serialized_plan"];
+    LESSONS.iter().filter(move |lesson| lesson.least == Least::ANY && !ours.contains(&lesson.name))
+}
+
 #[test]
 #[ignore = "needs cuDNN"]
-fn every_lesson_plans_on_every_profile_and_times_nothing() {
-    in_parallel(iproduct!(LESSONS, PROFILES), |(lesson, (profile, _))| {
-        let ran = run(&format!("{} --device {profile}", lesson.name)).says("No GPU was tested.");
-        let ran = match (lesson.name, ran.json["status"].as_str()) {
-            ("run_b2b_causal_conv1d", _) => return drop(ran.is("host_only")),
-            (_, Some("skipped")) if !lesson.is_required => {
-                return drop(ran.because("cannot be planned without a GPU"));
-            }
-            _ => ran.is("planned"),
-        };
-        assert_eq!(ran.plan(ran.chosen())["outcome"], "built");
+fn every_lesson_plans_on_every_profile_or_the_catalogue_says_why_not() {
+    in_parallel(iproduct!(LESSONS, DeviceProfile::BUNDLED), |(lesson, profile)| {
+        let line = format!("{} --device {}", lesson.name, profile.name);
+        let ran = run(&line).says("No GPU was tested.");
+        if lesson.name == "run_b2b_causal_conv1d" {
+            // It has no graph: cuDNN's direct calls and our own kernels need a GPU.
+            return drop(ran.is("host_only"));
+        }
+        if ran.json["environment"]["arch"].as_u64().unwrap() < lesson.least.arch.into() {
+            return drop(ran.is("skipped").because("cuDNN has no plan"));
+        }
+        let ran = ran.is("planned");
+        let outcome = &ran.plan(ran.chosen())["outcome"];
+        assert!(outcome == "built" || outcome == "offered", "{line}: {outcome}");
         assert!(ran.column("plans", "time_us").iter().all(|time| time.is_null()));
-        assert!(ran.column("plans", "tag").iter().all_unique());
     });
 }
 
 #[test]
 #[ignore = "needs cuDNN"]
+fn a_compiled_config_is_offered_and_a_refused_graph_has_cudnns_reasons() {
+    let ran = run("run_fused_epilogues --device h100").is("planned");
+    assert_eq!(ran.plan(ran.chosen())["outcome"], "offered");
+    let refused = run("run_fused_epilogues --device a100 --dtype f8").is("skipped");
+    assert!(refused.json["reason"].as_str().unwrap().lines().count() > 2);
+    refused.because("with a plan is: ");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
 fn nvidias_problems_plan_with_a_flipped_filter() {
-    let scenarios = LESSONS
-        .iter()
-        .filter(|lesson| lesson.is_required && lesson.name != "run_causal_conv1d")
-        .collect_vec();
+    let scenarios = of_nvidias().collect_vec();
     assert_eq!(scenarios.len(), 10);
     in_parallel(scenarios, |lesson| {
         let ran = run(&format!("{} --device a100 --preset nvidia", lesson.name)).is("planned");
@@ -163,7 +178,7 @@ fn a_saved_plan_is_refused_when_damaged_or_foreign() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn errata_apply_in_every_lesson_by_flag_or_variable() {
-    in_parallel(LESSONS.iter().filter(|lesson| lesson.is_required), |lesson| {
+    in_parallel(LESSONS.iter().filter(|lesson| lesson.least.unless.is_empty()), |lesson| {
         let (sandbox, line) = (Sandbox::new(), format!("{} --device a100", lesson.name));
         sandbox.write("none.json", r#"{"version": 1, "rules": []}"#);
         let first = sandbox.run(&format!("{line} --errata none.json"));

@@ -6,10 +6,12 @@
 mod bad_input;
 mod course;
 mod doctor;
+mod layout;
 mod lessons;
 mod on_gpu;
 mod plan_cache;
 mod profile;
+mod released;
 mod scripts;
 mod smoke;
 mod support;

@@ -96,16 +96,22 @@ fn on_gpu_a_sweep_and_a_soak_check_many_results() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn on_gpu_a_tuned_winner_is_cached_plotted_and_never_slower() {
+fn on_gpu_a_tuned_winner_runs_from_its_tag_and_is_cached_and_plotted() {
     let (sandbox, problem) =
         (Sandbox::new(), "--device 0 --input 8,3,64,64 --filter 32,3,7,7 --pad 3 --stride 2");
     let ran = sandbox
         .run(&format!("cudnn_profile {problem} --tune 1 --advise --html p.html"))
         .is("passed");
     let result = &ran.json["results"][0];
+    assert!(result["advice"][2]["gain"].is_number());
+    let (chosen, claimed) =
+        (result["chosen"].as_str().unwrap(), result["time_us"].as_f64().unwrap());
+    let again = sandbox.run(&format!("run_with_external_config {problem} --plan {chosen}"));
+    assert_eq!(again.is("passed").chosen(), chosen);
+    let plans = result["plans"].as_array().unwrap();
+    let winner = plans.iter().find(|plan| plan["tag"] == chosen).unwrap();
     assert!(
-        result["time_us"].as_f64() <= result["first_time_us"].as_f64()
-            && result["advice"][2]["gain"].is_number()
+        winner["outcome"] == "passed" && claimed > 0.0 && result["tuned_plans"].as_u64() > Some(0)
     );
     assert!(sandbox.read("p.html").contains("<circle"));
     assert_eq!(

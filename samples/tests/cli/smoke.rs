@@ -1,5 +1,6 @@
 //! The smoke test's judgement of its children, with scripts in place of the doctor and the samples.
 
+use std::fs;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use itertools::Itertools;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::support::{Run, Sandbox, run};
+use crate::support::{Run, Sandbox, released, run};
 
 /// `report STATUS OUTCOME MICROS EXIT` ends a child.
 const REPORT: &str = r#"report() {
@@ -18,6 +19,12 @@ const REPORT: &str = r#"report() {
 }"#;
 const PASS: &str = "report passed passed 10 0";
 const TWO: &str = "--only run_dp4a,run_imma";
+const SKIP: &str = "report skipped built null 77";
+const B2B: &str = "run_b2b_causal_conv1d";
+
+fn too_old_for_b2b(checkup: &mut Value) {
+    checkup["installs"] = json!([{"version": 91900, "in_use": true}]);
+}
 
 struct Machine(Sandbox);
 
@@ -133,9 +140,12 @@ fn one_bad_and_one_slow_gpu_in_eight_are_singled_out() {
 #[test]
 fn skips_and_busy_gpus_are_never_a_pass() {
     let machine = Machine::new(1);
-    machine.child("run_numerics", "report skipped built null 77");
-    machine.smoke("--only run_numerics,run_dp4a").is("passed");
-    machine.smoke("--only run_numerics").is("skipped").because("nothing was verified");
+    machine.child(B2B, SKIP);
+    machine.smoke(&format!("--only {B2B}")).is("failed").says("can run this with this cuDNN");
+    let machine = Machine::with(1, too_old_for_b2b);
+    machine.child(B2B, SKIP);
+    machine.smoke(&format!("--only {B2B},run_dp4a")).is("passed");
+    machine.smoke(&format!("--only {B2B}")).is("skipped").because("nothing was verified");
     Machine::new(0).smoke(TWO).is("unavailable").because("No GPU was tested");
 
     let busy =
@@ -184,12 +194,12 @@ fn children_get_a_private_cache_and_no_stray_errata() {
 
 #[test]
 fn a_baseline_fails_new_skips_and_lists_slowdowns_and_changed_plans() {
-    let (machine, only) = (Machine::new(1), "--only run_numerics,run_dp4a");
+    let (machine, only) = (Machine::with(1, too_old_for_b2b), "--only run_b2b,run_dp4a");
     machine.0.write("before.json", format!("\u{feff}{}\r\n", machine.smoke(only).json));
     let compare = || machine.smoke(&format!("{only} --baseline before.json"));
     machine.child("run_dp4a", "ENGINE=2 report passed passed 30 0");
     compare().is("passed").says("took 10.0 µs, and now takes 30.0").says("now runs ConvFwd_eng2");
-    machine.child("run_numerics", "report skipped built null 77");
+    machine.child(B2B, SKIP);
     compare().is("failed").says("was passed, and is now skipped");
     machine
         .smoke("--only run_imma --baseline before.json")
@@ -197,6 +207,16 @@ fn a_baseline_fails_new_skips_and_lists_slowdowns_and_changed_plans() {
         .says("nothing was compared");
     machine.0.write("before.json", "{}");
     compare().is("invalid").because("before.json");
+}
+
+#[test]
+fn a_released_report_serves_as_a_baseline() {
+    let before: Value =
+        serde_json::from_slice(&fs::read(released("report.json")).unwrap()).unwrap();
+    let machine = Machine::with(1, |checkup| checkup["gpus"] = before["gpus"].clone());
+    machine.child("run_dp4a", "report passed passed 9000 0");
+    let ran = machine.smoke(&format!("--only run_dp4a --baseline {:?}", released("report.json")));
+    ran.is("passed").says("and now takes 9000.0").says("now runs ConvFwd_eng1");
 }
 
 #[test]

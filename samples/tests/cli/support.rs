@@ -13,6 +13,11 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+/// A file that version 0.1.0 wrote on an H100.
+pub fn released(name: &str) -> PathBuf {
+    root().join("utils/cudnn/tests/data/released").join(name)
+}
+
 /// `CUDNN_TEST_BIN_DIR` lets these tests run on a machine that did not build them.
 pub fn bin_dir() -> PathBuf {
     let built = || Path::new(env!("CARGO_BIN_EXE_cudnn_smoke")).with_file_name("");

@@ -97,7 +97,7 @@ extern "C" __global__ void convolve(const Convolution* problem, const void* firs
 }
 
 // `Comparison` in lib.rs reads these fields in this order.
-struct Totals { double squared_error, squared_reference, peak; u64 wrong, first_wrong; };
+struct Totals { double squared_error, squared_reference, peak; u64 wrong, first_wrong; double drift; u64 fractional; };
 
 // Rounds an integer to `bits` significant bits, as a narrow type would.
 __device__ double round_to_bits(double value, int bits) {
@@ -110,7 +110,7 @@ __device__ double round_to_bits(double value, int bits) {
 extern "C" __global__ void compare(const void* actual, const double* reference, i64 element, i64 start,
                                    i64 count, i64 exact, double relative, double absolute, Totals* totals) {
     const int significant_bits[] = {53, 24, 11, 8, 4, 53};
-    Totals mine = {0, 0, 0, 0, ~0ull};
+    Totals mine = {0, 0, 0, 0, ~0ull, 0, 0};
     EACH_INDEX(offset, count - start) {
         const i64 index = start + offset;
         double expected = reference[index];
@@ -119,9 +119,12 @@ extern "C" __global__ void compare(const void* actual, const double* reference, 
         if (element == E4M3) expected = fmin(fmax(expected, -448.0), 448.0);
         const double value = load(actual, index, element);
         if (element == F16 && isinf(value) && value * expected > 0 && fabs(expected) >= 65520) continue;
+        if (isinf(expected) && value == expected) continue;
 
         const double error = fabs(value - expected);
         mine.squared_error += error * error;
+        mine.drift += (value - expected) * expected;
+        mine.fractional += isfinite(value) && value != rint(value);
         mine.squared_reference += expected * expected;
         mine.peak = fmax(mine.peak, fabs(expected));
         if (!isfinite(error) || error > relative * fabs(expected) + absolute) {
@@ -131,6 +134,8 @@ extern "C" __global__ void compare(const void* actual, const double* reference, 
     }
     atomicAdd(&totals->squared_error, mine.squared_error);
     atomicAdd(&totals->squared_reference, mine.squared_reference);
+    atomicAdd(&totals->drift, mine.drift);
+    if (mine.fractional) atomicAdd(&totals->fractional, mine.fractional);
     // Doubles that are not negative sort as their bits do.
     atomicMax((u64*)&totals->peak, (u64)__double_as_longlong(mine.peak));
     if (mine.wrong) atomicAdd(&totals->wrong, mine.wrong), atomicMin(&totals->first_wrong, mine.first_wrong);

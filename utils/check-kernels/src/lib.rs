@@ -94,6 +94,10 @@ pub struct Comparison {
     pub wrong: u64,
     /// The position in memory of the first of them.
     pub first_wrong: Option<u64>,
+    /// The sum of each difference times its reference, which a wrong scale makes large.
+    pub drift: f64,
+    /// How many elements are not whole numbers.
+    pub fractional: u64,
 }
 
 /// The kernels, loaded on one GPU.
@@ -194,7 +198,7 @@ impl Kernels {
         let count = reference.len() as u64 / 8;
         reference.require("the reference", &self.gpu, 8 * count, 8)?;
         actual.require("the result", &self.gpu, count * element.bytes(), element.bytes())?;
-        let totals = self.upload([0, 0, 0, 0, u64::MAX])?;
+        let totals = self.upload([0, 0, 0, 0, u64::MAX, 0, 0])?;
         let arguments = [
             actual.into(),
             reference.into(),
@@ -206,17 +210,20 @@ impl Kernels {
             tolerance.absolute.into(),
             (&totals).into(),
         ];
-        // SAFETY: both buffers hold `count` elements, and `totals` holds five fields.
+        // SAFETY: both buffers hold `count` elements, and `totals` holds seven fields.
         unsafe { self.launch("compare", &arguments) }?;
         let bytes = totals.read()?;
         let field = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
-        let [squared_error, squared_reference, peak] = [0, 1, 2].map(field).map(f64::from_bits);
+        let [squared_error, squared_reference, peak, drift] =
+            [0, 1, 2, 5].map(field).map(f64::from_bits);
         Ok(Comparison {
             squared_error,
             squared_reference,
             peak,
             wrong: field(3),
             first_wrong: (field(3) > 0).then(|| field(4)),
+            drift,
+            fractional: field(6),
         })
     }
 

@@ -43,19 +43,18 @@ impl Needs {
     /// Says why the install of `build` in `folder` cannot do the job, if it cannot.
     pub fn test(&self, build: Build, folder: &Path) -> Result<(), InstallError> {
         let folder = folder.to_owned();
-        let job = match *self {
+        match *self {
             Needs { driver: Some(driver), .. } if build.cuda_major() > driver / 1000 => {
-                return Err(InstallError::DriverTooOld { folder, build, driver });
+                Err(InstallError::DriverTooOld { folder, build, driver })
             }
             Needs { profiles: true, .. } if build.version < DeviceProfile::SINCE => {
-                format!("to plan for a device profile, which came with {}", DeviceProfile::SINCE)
+                Err(InstallError::NoProfiles { folder, build, since: DeviceProfile::SINCE })
             }
             Needs { arch: Some(arch), .. } if arch / 10 > build.newest_arch / 10 => {
-                format!("for sm_{arch}: the newest GPU that it knows is sm_{}", build.newest_arch)
+                Err(InstallError::GpuTooNew { folder, build, arch })
             }
-            _ => return Ok(()),
-        };
-        Err(InstallError::TooOld { folder, build, job })
+            _ => Ok(()),
+        }
     }
 
     /// Finds the first cuDNN 9 among [`search::folders`] that can do the job. It loads none.

@@ -1,6 +1,6 @@
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use cudnn_sys::{cudnnBackendHeurMode_t as RawMode, cudnnBackendKnobType_t};
 use itertools::Itertools;
@@ -150,12 +150,8 @@ impl EngineConfig {
         Ok(target.locked(|| self.descriptor.get::<i64>(attr!(ENGINECFG_WORKSPACE_SIZE)))? as u64)
     }
 
-    /// Whether only a driver could finish its plan: it is compiled at run time, for a device
-    /// profile, on a machine with no working driver.
+    /// Whether only a driver could finish its plan: it is compiled at run time, for a profile.
     pub fn needs_driver(&self) -> bool {
-        static DRIVER_WORKS: LazyLock<bool> =
-            LazyLock::new(|| gpu::Driver::load().and_then(|driver| driver.start()).is_ok());
-        let is_profile = self.graph.target().handle().is_none();
-        is_profile && self.notes.compiles_at_run_time() && !*DRIVER_WORKS
+        self.graph.target().handle().is_none() && self.notes.compiles_at_run_time()
     }
 }

@@ -1,5 +1,5 @@
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use itertools::Itertools;
 
@@ -8,6 +8,9 @@ use crate::{
     BehaviorNote, EngineConfig, Error, Graph, Heuristic, Notes, NumericalNote, Plan, PlanTag,
     Target,
 };
+
+static DRIVER_WORKS: LazyLock<bool> =
+    LazyLock::new(|| gpu::Driver::load().and_then(|driver| driver.start()).is_ok());
 
 /// Why a config did not become a usable plan.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -99,6 +102,7 @@ pub struct PlanFilter {
     behavior: BTreeSet<BehaviorNote>,
     no_tf32: bool,
     avoid_compiling: bool,
+    only_offers: bool,
     max_workspace: Option<u64>,
     errata: Errata,
     /// The answers of `has_precompiled`, which cost a call of the heuristics each.
@@ -133,6 +137,11 @@ impl PlanFilter {
         PlanFilter { avoid_compiling: true, ..self }
     }
 
+    /// Compiles nothing for a device profile, even where a driver might load the result.
+    pub fn without_compiling_for_profiles(self) -> Self {
+        PlanFilter { only_offers: true, ..self }
+    }
+
     /// Rejects plans that need more workspace. Of two limits the lower holds.
     pub fn max_workspace(self, bytes: u64) -> Self {
         PlanFilter { max_workspace: Some(bytes.min(self.max_workspace.unwrap_or(bytes))), ..self }
@@ -155,8 +164,8 @@ impl PlanFilter {
 
     /// Builds one config, unless its notes or the errata rule it out first.
     ///
-    /// One that [needs a driver](EngineConfig::needs_driver) is not compiled, and ends as
-    /// [`Rejection::Offered`].
+    /// Where no driver works, one that [needs a driver](EngineConfig::needs_driver) is not compiled,
+    /// and ends as [`Rejection::Offered`].
     pub fn build(&self, config: &EngineConfig) -> Candidate {
         self.build_with(config, EngineConfig::build)
     }
@@ -168,7 +177,7 @@ impl PlanFilter {
         build: impl FnOnce(&EngineConfig) -> crate::Result<Plan>,
     ) -> Candidate {
         let plan = self.screen(config.graph(), config.tag(), config.notes()).and_then(|()| {
-            if config.needs_driver() {
+            if config.needs_driver() && (self.only_offers || !*DRIVER_WORKS) {
                 let workspace = config.workspace_bytes().ok();
                 self.admit_workspace(workspace.unwrap_or(0))?;
                 return Err(Rejection::Offered { workspace });

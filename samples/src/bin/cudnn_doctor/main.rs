@@ -7,14 +7,17 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
-use common::harness::checkup::{Checkup, InstallInfo};
-use common::harness::device::finding::{Finding, Severity, cuda_version};
-use common::harness::device::search::{self, Location};
-use common::harness::device::{self, install};
-use common::harness::report::{SCHEMA, Status};
-use common::harness::{causal, entry};
-use common::{output, say};
-use cudnn::{Build, Version};
+use common::device::checkup::{Checkup, InstallInfo};
+use common::device::finding::{Finding, Severity, cuda_version};
+use common::device::{install, machine};
+use common::ops::registry::FAMILIES;
+use common::report::json::SCHEMA;
+use common::report::output;
+use common::report::status::Status;
+use common::run::entry;
+use common::say;
+use cudnn::search::{self, Location};
+use cudnn::{Build, Needs, Version};
 use itertools::Itertools;
 use rayon::prelude::*;
 
@@ -81,7 +84,7 @@ fn main() -> ExitCode {
 /// Fills in the checkup, going on after each finding. Returns a GPU's profile if one could be read.
 fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
     let everywhere = || {
-        let found = search::named(args.cudnn.as_deref())
+        let found = install::named(args.cudnn.as_deref())
             .into_iter()
             .chain(search::folders())
             .filter(Location::has_cudnn);
@@ -101,10 +104,14 @@ fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
     );
     (checkup.driver, checkup.gpus) = (driver.info, driver.gpus);
     (checkup.pci_cards, checkup.cuda_visible_devices) =
-        (device::pci_cards().len(), device::visible_devices());
+        (machine::pci_cards().len(), machine::visible_devices());
 
-    let cuda = cuda.filter(|_| !args.no_gpu);
-    let choice = install::choose(args.cudnn.as_deref(), cuda);
+    let first = checkup.gpus.get(args.device.first().copied().unwrap_or(0));
+    let needs = match args.no_gpu {
+        true => Needs::profile(None),
+        false => Needs::gpu(cuda, first.map(|gpu| gpu.arch)),
+    };
+    let choice = install::choose(args.cudnn.as_deref(), needs);
     checkup.findings.extend(
         choice.passed_over.into_iter().map(|finding| finding.with_severity(Severity::Note)),
     );
@@ -134,10 +141,7 @@ fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
         .find(|(_, location)| is_chosen(location))
         .and_then(|(build, _)| build.clone().ok());
     if let Some(build) = build {
-        checkup
-            .findings
-            .extend(cuda.and_then(|cuda| Finding::driver_too_old(cuda, build, &chosen.folder)));
-        checkup.findings.extend(causal_findings(build));
+        checkup.findings.extend(FAMILIES.iter().flat_map(|family| (family.findings)(build)));
         let on_loader_path = installs
             .iter()
             .filter(|(_, location)| location.source == "LD_LIBRARY_PATH" && !is_chosen(location));
@@ -179,17 +183,6 @@ fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
         .findings
         .extend([&loaded].into_iter().chain(&gpus).flat_map(|answer| answer.findings.clone()));
     gpus.into_iter().next()?.profile
-}
-
-fn causal_findings(build: Build) -> Option<Finding> {
-    let first = cudnn::causal::FIRST_VERSION;
-    if build.version >= first {
-        return causal::missing_headers();
-    }
-    let message =
-        format!("cuDNN {} has no causal conv1d calls, which came with {first}", build.version);
-    let fix = "None is needed: run_causal_conv1d uses graphs instead. For the calls, install cuDNN 9.24 or newer.";
-    Some(Finding::error("feature_too_new", message, fix).with_severity(Severity::Note))
 }
 
 fn would_mix(chosen: &Location, other: &Location) -> Finding {

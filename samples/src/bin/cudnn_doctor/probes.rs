@@ -3,14 +3,15 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use common::Problem;
-use common::harness::checkup::{DriverInfo, GpuInfo};
-use common::harness::device::finding::Finding;
-use common::harness::device::install::{self, Gpus};
-use common::harness::device::search::Location;
-use common::harness::device::{self, PROFILES};
-use common::harness::report::cuda_libraries;
-use cudnn::{DeviceProfile, Heuristic, PlanFilter, Target};
+use common::device::checkup::{DriverInfo, GpuInfo};
+use common::device::finding::Finding;
+use common::device::install::{self, Gpus};
+use common::device::open;
+use common::report::json::cuda_libraries;
+use cudnn::search::Location;
+use cudnn::{
+    Conv, DataType, DeviceProfile, Graph, Heuristic, Layout, PlanFilter, Target, TensorSpec,
+};
 use serde::{Deserialize, Serialize};
 
 const DRIVER: &str = "CUDNN_SAMPLES_PROBE_DRIVER";
@@ -38,7 +39,7 @@ pub struct Answer {
 
 /// In a child, answers the parent's question and exits.
 pub fn answer_parent() {
-    common::harness::child::die_with_parent();
+    common::child::die_with_parent();
     install::answer(DRIVER, |_| look_at_driver());
     install::answer(LOAD, |folder| with_libraries(look_at_cudnn(folder, false)));
     install::answer(PLAN, |folder| with_libraries(look_at_cudnn(folder, true)));
@@ -133,7 +134,7 @@ fn look_at_cudnn(folder: &OsStr, plan: bool) -> Result<Answer, Finding> {
     let cudnn = install::open(&Location { folder: folder.into(), source: "the search" })?;
     if plan {
         // Only newer versions can plan for a profile. The GPU's own probe plans on the others.
-        DeviceProfile::from_json(cudnn, PROFILES[0].1)
+        DeviceProfile::bundled(cudnn, "h100")
             .map_or(Ok(()), |profile| require_plan(&profile.into()))?;
     }
     let no_nvrtc = cudnn.nvrtc().is_none().then(|| Finding::nvrtc_missing(cudnn.build()));
@@ -141,7 +142,7 @@ fn look_at_cudnn(folder: &OsStr, plan: bool) -> Result<Answer, Finding> {
 }
 
 fn look_at_gpu(index: usize, folder: &Path) -> Result<Answer, Finding> {
-    let Some(Target::Gpu(handle)) = device::open_gpu(index, Some(folder))?.target else {
+    let Some(Target::Gpu(handle)) = open::open_gpu(index, Some(folder))?.target else {
         return Ok(Answer::default());
     };
     require_plan(&handle.clone().into())?;
@@ -155,11 +156,18 @@ fn look_at_gpu(index: usize, folder: &Path) -> Result<Answer, Finding> {
 /// A whole install has plans for a plain convolution. One with a foreign part may offer none.
 fn require_plan(target: &Target) -> Result<(), Finding> {
     let plan = || {
-        let problem: Problem = "--input 1,8,8,8 --filter 8,8,3,3 --dtype f32".parse()?;
-        let configs =
-            problem.graph().build(target)?.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+        let named = |name, dims: [u64; 4]| {
+            (name, TensorSpec::new(DataType::F32, &dims, Layout::ChannelsLast))
+        };
+        let (x, w) = (named("x", [1, 8, 8, 8]), named("w", [8, 8, 3, 3]));
+        let graph = Graph::function("y", [&x, &w], |g, [x, w]| g.conv_fprop(x, w, Conv::new(2)));
+        let configs = graph.build(target)?.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
         anyhow::ensure!(
-            !PlanFilter::new().build_first(&configs).plans().is_empty(),
+            !PlanFilter::new()
+                .without_compiling_for_profiles()
+                .build_first(&configs)
+                .plans()
+                .is_empty(),
             "it has no plan"
         );
         Ok(())

@@ -1,8 +1,8 @@
 //! cuDNN's API log. At level 3 it prints each finalized graph as one line of JSON.
 
 use anyhow::{Context, Result, bail, ensure};
-use common::host::problem::Mode;
-use common::{DType, Layout, Op, Problem};
+use common::lesson::{DType, Layout};
+use common::ops::conv::{Mode, Op, Problem};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use common::{Invalid, Problem, require};
+use common::ops::conv::Problem;
+use common::{Invalid, require};
 
-use crate::input::Case;
+use crate::case::Case;
 
 type Values = BTreeMap<String, i64>;
 

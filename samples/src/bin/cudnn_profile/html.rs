@@ -1,6 +1,6 @@
 //! The report as one self-contained page.
 
-use common::harness::report::Environment;
+use common::report::json::Environment;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -28,11 +28,12 @@ pub fn page(
         "plot": roofline_plot(results),
     });
     let mut templates = minijinja::Environment::new();
-    templates.add_filter("figure", |value: Option<f64>| common::output::figure(value));
+    templates.add_filter("figure", |value: Option<f64>| common::report::output::figure(value));
     templates.add_filter("times", |gain: f64| format!("{gain:.2}×"));
-    templates.add_filter("error", |value: Option<f64>| common::output::error(value));
-    templates
-        .add_filter("bytes", |value: Option<u64>| value.map_or("-".into(), common::output::bytes));
+    templates.add_filter("error", |value: Option<f64>| common::report::output::error(value));
+    templates.add_filter("bytes", |value: Option<u64>| {
+        value.map_or("-".into(), common::report::output::bytes)
+    });
     // The name's extension turns HTML escaping on.
     Ok(templates.render_named_str("page.html", include_str!("page.html"), context)?)
 }
@@ -94,13 +95,14 @@ fn roofline_plot(results: &[CaseResult]) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::input::Case;
+    use crate::result::Task;
 
     #[test]
     fn a_timed_result_is_plotted_inside_the_axes() {
-        let problem = "--input 8,32,28,28 --filter 64,32,3,3".parse().unwrap();
+        let flags = "--input 8,32,28,28 --filter 64,32,3,3".into();
+        let task = Task { family: "conv".into(), flags, name: "<b>".into(), count: 2 };
         let roofline = Some(Roofline { tflops: 700.0, gb_per_s: 3000.0 });
-        let mut result = CaseResult::new(&Case { problem, name: "<b>".into(), count: 2 });
+        let mut result = CaseResult::new(&task, &*task.read().unwrap().0);
         (result.tflops, result.roofline, result.roofline_share) = (Some(40.0), roofline, Some(0.1));
         (result.first_time_us, result.section.time_us) = (Some(6.0), Some(5.0));
         let results = [result];

@@ -4,23 +4,14 @@ use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read};
 
 use anyhow::Result;
-use common::{Invalid, Problem, require};
-use serde::{Deserialize, Serialize};
+use common::ops::conv::Problem;
+use common::{Invalid, require};
 
+use crate::case::Case;
 use crate::{api_log, benchdnn};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
 const COMPLAINTS_SHOWN: usize = 20;
-
-/// One problem to profile.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Case {
-    #[serde(flatten)]
-    pub problem: Problem,
-    pub name: String,
-    /// How often it occurs.
-    pub count: u64,
-}
 
 #[derive(Debug, Default)]
 pub struct Input {

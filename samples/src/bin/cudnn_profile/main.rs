@@ -2,13 +2,16 @@
 
 mod advise;
 mod api_log;
+mod args;
 mod benchdnn;
+mod case;
 mod html;
 mod input;
 mod print;
 mod result;
 mod supervisor;
 mod tune;
+mod watch;
 mod worker;
 
 use std::path::PathBuf;
@@ -16,91 +19,28 @@ use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches, Parser};
-use common::harness::device::Device;
-use common::harness::flags::{self, Flags, ShapeFlags};
-use common::harness::report::{SCHEMA, Status};
-use common::harness::{child, entry, stop};
-use common::{Invalid, Op, Problem, output, require, say};
+use clap::{CommandFactory, FromArgMatches};
+use common::child;
+use common::device::open::Device;
+use common::ops::conv::ShapeFlags;
+use common::ops::conv::{Op, Problem};
+use common::ops::family::Family;
+use common::report::json::SCHEMA;
+use common::report::output;
+use common::report::status::Status;
+use common::run::flags::Flags;
+use common::run::{entry, stop};
+use common::{Invalid, require, say};
 use cudnn::errata::{Errata, Rule, Subject};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::input::{Case, Input};
+use crate::args::Args;
+use crate::case::Case;
+use crate::input::Input;
 use crate::supervisor::Outcome;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum ReferenceOn {
-    Host,
-    Device,
-}
-
-common::spelled!(ReferenceOn { Host: "host", Device: "device" });
-
-/// Check and time every plan for your convolutions, and say why the best one is best.
-#[derive(Parser)]
-#[command(after_help = "Examples:
-  cudnn_profile --input 32,3,224,224 --filter 64,3,7,7 --pad 3 --stride 2 --op all --advise
-  cudnn_profile --problem mb32ic256ih14oc256kh3ph1 --tune 3
-  cudnn_profile --problems benchmarks/resnet50.txt --html report.html
-  CUDNN_LOGLEVEL_DBG=3 CUDNN_LOGDEST_DBG=api.log python3 train.py; cudnn_profile --problems api.log")]
-pub struct Args {
-    /// A file of benchdnn descriptors, or cuDNN's API log; - is stdin
-    #[arg(long, value_name = "FILE", conflicts_with_all = GEOMETRY)]
-    problems: Option<PathBuf>,
-    /// One benchdnn descriptor. It may be repeated
-    #[arg(long, value_name = "TEXT", conflicts_with_all = GEOMETRY, conflicts_with = "problems", allow_hyphen_values = true)]
-    problem: Vec<String>,
-    /// fprop, dgrad, wgrad or all [default: fprop]
-    #[arg(long, value_parser = operations)]
-    op: Option<&'static [Op]>,
-    /// Only print the problems that were read
-    #[arg(long)]
-    list: bool,
-    /// Go on to search engines and knobs for this long on each problem
-    #[arg(long, value_name = "SECONDS", value_parser = flags::duration, allow_negative_numbers = true)]
-    tune: Option<Duration>,
-    /// Also measure equivalent forms: channels last, padded channels, a folded stem
-    #[arg(long)]
-    advise: bool,
-    /// Where the f64 reference is computed: host or device [default: by size]
-    #[arg(long)]
-    reference: Option<ReferenceOn>,
-    /// Give up on a plan or a step after this long
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::time_limit)]
-    time_limit: Duration,
-    /// The plan cache that winners go to [default: plans.json in the user's cache folder]
-    #[arg(long, value_name = "FILE")]
-    cache: Option<PathBuf>,
-    /// Store no winner
-    #[arg(long, conflicts_with = "cache")]
-    no_cache: bool,
-    /// Write one line for each plan
-    #[arg(long, value_name = "FILE")]
-    csv: Option<PathBuf>,
-    /// Write a self-contained page with a roofline plot
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// Write the rules of --errata, and the narrowest rules that block each wrong or failed plan
-    #[arg(long, value_name = "FILE")]
-    write_errata: Option<PathBuf>,
-    #[command(flatten)]
-    shape: ShapeFlags,
-    #[command(flatten)]
-    flags: Flags,
-}
-
-const GEOMETRY: [&str; 6] = ["input", "filter", "pad", "post_pad", "stride", "dilation"];
-
-fn operations(text: &str) -> Result<&'static [Op], String> {
-    if text.eq_ignore_ascii_case("all") {
-        return Ok(Op::ALL);
-    }
-    let op: Op = text.parse().map_err(|error| format!("{error}, all"))?;
-    Ok(std::slice::from_ref(&Op::ALL[op as usize]))
-}
 
 fn main() -> ExitCode {
     let mut report = json!({"schema": SCHEMA, "sample": env!("CARGO_BIN_NAME"), "status": null, "reason": null, "environment": null,
@@ -139,7 +79,7 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     let Input { cases, is_log, other_graphs, complaints, .. } = read_input(&args)?;
     complaints.iter().for_each(|complaint| output::aside(format_args!("warning: {complaint}")));
     (report["problems"], report["other_graphs"], report["warnings"]) =
-        (json!(cases), other_graphs.into(), json!(complaints));
+        (cases.iter().map(Case::json).collect(), other_graphs.into(), json!(complaints));
     if is_log {
         say!(
             "log      {}, {} distinct; {} held none",
@@ -183,25 +123,31 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     };
     // Files are rewritten as results arrive, so that even a killed run keeps what it finished.
     let (mut saved, mut pause) = (Instant::now(), Duration::ZERO);
-    let outcome = supervisor::supervise(&cases, worker, args.time_limit, |outcome| {
-        progress.inc(1);
-        progress.suspend(|| {
-            let result = &outcome.results[outcome.results.len() - 1];
-            print::details(result, cases.len() == 1 || args.flags.all, args.flags.all);
-            // The verdict gives a lone problem's reason.
-            if let Some(reason) = result.reason.as_ref().filter(|_| cases.len() > 1) {
-                say!("{}: {reason}", result.status);
+    let outcome = supervisor::supervise(
+        &cases.iter().map(Case::task).collect_vec(),
+        worker,
+        args.time_limit,
+        |outcome| {
+            progress.inc(1);
+            progress.suspend(|| {
+                let result = &outcome.results[outcome.results.len() - 1];
+                print::details(result, cases.len() == 1 || args.flags.all, args.flags.all);
+                // The verdict gives a lone problem's reason.
+                if let Some(reason) = result.reason.as_ref().filter(|_| cases.len() > 1) {
+                    say!("{}: {reason}", result.status);
+                }
+            });
+            if saved.elapsed() >= pause {
+                pause = 20
+                    * output::timed(|| {
+                        save(&args, outcome, &cases, &known_errata, "The run has not finished.")
+                            .ok()
+                    })
+                    .1;
+                saved = Instant::now();
             }
-        });
-        if saved.elapsed() >= pause {
-            pause = 20
-                * output::timed(|| {
-                    save(&args, outcome, &cases, &known_errata, "The run has not finished.").ok()
-                })
-                .1;
-            saved = Instant::now();
-        }
-    })?;
+        },
+    )?;
     progress.finish_and_clear();
     (report["environment"], report["results"]) =
         (json!(outcome.environment), json!(outcome.results));
@@ -240,8 +186,7 @@ fn require_outputs(args: &Args) -> Result<()> {
 }
 
 fn read_input(args: &Args) -> Result<Input> {
-    let base =
-        args.shape.apply(&"--input 8,32,28,28 --filter 64,32,3,3 --pad 1".parse::<Problem>()?)?;
+    let base = args.shape.apply(&Problem::parse(Problem::USUAL)?)?;
     let mut input = match &args.problems {
         Some(path) if path.as_os_str() == "-" => input::read("stdin", std::io::stdin(), &base)?,
         Some(path) => {
@@ -363,12 +308,12 @@ mod tests {
     #[test]
     fn written_errata_block_the_faulty_plan_and_no_neighbour() {
         let case = Case {
-            problem: "--input 2,4,9,9 --filter 8,4,3,3".parse().unwrap(),
+            problem: Problem::parse("--input 2,4,9,9 --filter 8,4,3,3").unwrap(),
             name: String::new(),
             count: 1,
         };
         let row = |tag: &str, outcome: &str| json!({"tag": tag, "engine": 5, "knobs": {}, "notes": [], "outcome": outcome});
-        let mut result = result::CaseResult::new(&case);
+        let mut result = result::CaseResult::new(&case.task(), &case.problem);
         result.section.plans = serde_json::from_value(json!([
             row("ConvFwd_eng5_k2=4", "incorrect"),
             row("ConvFwd_eng5_k2=3", "passed")

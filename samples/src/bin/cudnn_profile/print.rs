@@ -1,9 +1,9 @@
 //! Results as text and as CSV.
 
-use common::harness::kernel_names::brief;
-use common::harness::plan_table::{self, short};
-use common::host::workload::Work;
-use common::output::{self, figure};
+use common::check::kernel_names::brief;
+use common::ops::workload::Work;
+use common::report::output::{self, figure};
+use common::report::plan_table::{self, short};
 use common::say;
 use itertools::Itertools;
 
@@ -134,7 +134,7 @@ pub fn csv(results: &[CaseResult]) -> anyhow::Result<Vec<u8>> {
             result.section.problem[*name].to_string().replace(['"', '[', ']'], "").replace(',', "x")
         };
         let head = [
-            common::harness::report::SCHEMA.to_string(),
+            common::report::json::SCHEMA.to_string(),
             text(&result.name),
             result.count.to_string(),
             result.status.to_string(),

@@ -1,15 +1,34 @@
 //! What profiling found, as data.
 
-use common::harness::report::{Comparison, Environment, PlanRow, Section, Status};
+use common::Invalid;
+use common::ops::registry;
+use common::ops::workload::{Work, Workload};
+use common::report::json::{Comparison, Environment, PlanRow, Section};
+use common::report::status::Status;
 use cudnn::PlanTag;
 use serde::{Deserialize, Serialize};
 
-use crate::input::Case;
+/// One problem to profile, of any family.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Task {
+    pub family: String,
+    pub flags: String,
+    pub name: String,
+    /// How often it occurs.
+    pub count: u64,
+}
+
+impl Task {
+    /// Its workload, and similar ones.
+    pub fn read(&self) -> Result<registry::Asked, Invalid> {
+        (registry::family(&self.family)?.parse)(&self.flags)
+    }
+}
 
 /// The ceilings of this GPU for one type, as measured in this run.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Roofline {
-    /// Of a large convolution.
+    /// Of a large problem of the same family.
     pub tflops: f64,
     /// Of a large copy, counting bytes read and written.
     pub gb_per_s: f64,
@@ -58,12 +77,12 @@ pub struct CaseResult {
 
 impl CaseResult {
     /// A result that stays `failed` until something says otherwise.
-    pub fn new(Case { problem, name, count }: &Case) -> CaseResult {
-        use common::host::workload::Workload;
+    pub fn new(Task { name, count, .. }: &Task, problem: &dyn Workload) -> CaseResult {
+        let flops = if let Work::Flops(flops) = problem.work() { flops } else { 0.0 };
         CaseResult {
             name: name.clone(),
             count: *count,
-            flags: problem.to_string(),
+            flags: problem.flags(),
             status: Status::Failed,
             reason: None,
             section: Section { problem: problem.json(), ..Section::default() },
@@ -72,7 +91,7 @@ impl CaseResult {
             first_kernels: Vec::new(),
             kernels: Vec::new(),
             tflops: None,
-            flops_per_byte: problem.flops() / problem.bytes() as f64,
+            flops_per_byte: flops / problem.bytes() as f64,
             roofline: None,
             roofline_share: None,
             reference: None,
@@ -110,8 +129,8 @@ impl CaseResult {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Suspect {
     pub tag: PlanTag,
-    /// The graph's key.
-    pub graph: String,
+    /// The form that it is for, if not the problem itself.
+    pub form: Option<String>,
 }
 
 /// What a worker tells its parent, one line each.

@@ -5,15 +5,14 @@ use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use anyhow::Result;
-use common::Problem;
-use common::harness::child::{self, Ending};
-use common::harness::report::{self, Environment, Section, Status};
+use common::child::{self, Ending};
+use common::report::json::Environment;
+use common::report::status::{self, Status};
 use cudnn::{Candidate, Notes, Rejection};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::input::Case;
-use crate::result::{CaseResult, Event, Suspect};
+use crate::result::{CaseResult, Event, Suspect, Task};
 
 /// Names the folder that holds a worker's `assignment.json` and `events`.
 pub const WORKER: &str = "CUDNN_SAMPLES_PROFILE_WORKER";
@@ -23,7 +22,7 @@ const MAX_QUARANTINED: usize = 12;
 
 #[derive(Serialize, Deserialize)]
 pub struct Assignment {
-    pub cases: Vec<Case>,
+    pub cases: Vec<Task>,
     /// Plans of the first case that killed an earlier worker.
     pub quarantined: Vec<Suspect>,
 }
@@ -38,12 +37,12 @@ pub struct Outcome {
 
 /// `worker` makes the command to start. `finished` sees the outcome after each new result.
 pub fn supervise(
-    cases: &[Case],
+    cases: &[Task],
     worker: impl Fn() -> Command,
     limit: std::time::Duration,
     mut finished: impl FnMut(&Outcome),
 ) -> Result<Outcome> {
-    let folder = common::harness::scratch_folder()?;
+    let folder = common::run::folders::scratch_folder()?;
     let mut outcome = Outcome::default();
     let mut quarantined: Vec<(Suspect, String)> = Vec::new();
     while outcome.results.len() < cases.len() && outcome.stopped.is_none() {
@@ -96,7 +95,8 @@ pub fn supervise(
             (_, Some(plan)) if quarantined.len() < MAX_QUARANTINED => quarantined.push((plan, how)),
             (Some(case), last) => {
                 quarantined.extend(last.map(|plan| (plan, how.clone())));
-                let given_up = CaseResult { reason: Some(how), ..CaseResult::new(case) };
+                let given_up =
+                    CaseResult { reason: Some(how), ..CaseResult::new(case, &*case.read()?.0) };
                 outcome.results.push(with_crashes(given_up, &std::mem::take(&mut quarantined)));
                 finished(&outcome);
             }
@@ -111,19 +111,18 @@ fn with_crashes(mut result: CaseResult, crashes: &[(Suspect, String)]) -> CaseRe
         return result;
     }
     let mut lines = Vec::new();
-    for (Suspect { tag, graph }, how) in crashes {
-        let is_its_graph = |(_, section): &(String, &mut Section)| {
-            Problem::deserialize(&section.problem)
-                .is_ok_and(|problem| problem.graph().key() == *graph)
-        };
-        let forms = result.comparisons.iter_mut();
-        let forms = forms.map(|form| (format!(" in {}", form.name), &mut form.section));
-        let found = forms.chain([(String::new(), &mut result.section)]).find(is_its_graph);
-        lines.push(format!("{tag}{}: {how}", found.as_ref().map_or("", |(place, _)| place)));
-        if let Some((_, section)) = found {
+    for (Suspect { tag, form }, how) in crashes {
+        let place = form.as_ref().map_or(String::new(), |form| format!(" in {form}"));
+        lines.push(format!("{tag}{place}: {how}"));
+        let of_form =
+            result.comparisons.iter_mut().find(|other| Some(&other.name) == form.as_ref());
+        let section = of_form
+            .map(|other| &mut other.section)
+            .or(form.is_none().then_some(&mut result.section));
+        if let Some(section) = section {
             let plan = Err(Rejection::Filtered(how.clone()));
             let unbuilt = Candidate { tag: tag.clone(), notes: Notes::default(), plan };
-            section.row(&unbuilt).conclude(report::Outcome::Failed, Some(how.clone()));
+            section.row(&unbuilt).conclude(status::Outcome::Failed, Some(how.clone()));
         }
     }
     let reason = lines.into_iter().chain(result.reason).join("\n");
@@ -134,26 +133,29 @@ fn with_crashes(mut result: CaseResult, crashes: &[(Suspect, String)]) -> CaseRe
 mod tests {
     use std::time::Duration;
 
+    use common::report::json::{Comparison, Section};
+
     use super::*;
+
+    fn small_task() -> (Task, CaseResult) {
+        let flags = "--input 1,1,1 --filter 1,1,1".into();
+        let task = Task { family: "conv".into(), flags, name: "a".into(), count: 1 };
+        (task.clone(), CaseResult::new(&task, &*task.read().unwrap().0))
+    }
 
     #[test]
     fn each_crash_is_named_and_becomes_a_row_of_the_graph_that_it_was_for() {
-        let case = Case {
-            problem: "--input 1,1,1 --filter 1,1,1".parse().unwrap(),
-            name: "a".into(),
-            count: 1,
-        };
-        let padded: Problem = "--input 1,8,1 --filter 8,8,1".parse().unwrap();
-        let section = Section { problem: serde_json::json!(padded), ..Section::default() };
+        let (_, unfinished) = small_task();
+        let section = Section::default();
         let last = CaseResult {
             reason: Some("ConvFwd_eng22: wrong".into()),
-            comparisons: vec![report::Comparison { name: "padded".into(), reason: None, section }],
-            ..CaseResult::new(&case)
+            comparisons: vec![Comparison { name: "padded".into(), reason: None, section }],
+            ..unfinished
         };
-        let graphs = [case.problem.graph().key(), padded.graph().key(), "not reached".into()];
-        let crashes = graphs.into_iter().enumerate().map(|(engine, graph)| {
+        let forms = [None, Some("padded".into()), Some("not reached".into())];
+        let crashes = forms.into_iter().enumerate().map(|(engine, form)| {
             let tag = format!("ConvFwd_eng{engine}").parse().unwrap();
-            (Suspect { tag, graph }, "it crashed".to_owned())
+            (Suspect { tag, form }, "it crashed".to_owned())
         });
         let result = with_crashes(last, &crashes.collect_vec());
         for (section, engine) in [(&result.section, 0), (&result.comparisons[0].section, 1)] {
@@ -166,7 +168,7 @@ mod tests {
             [
                 "ConvFwd_eng0: it crashed",
                 "ConvFwd_eng1 in padded: it crashed",
-                "ConvFwd_eng2: it crashed",
+                "ConvFwd_eng2 in not reached: it crashed",
                 "ConvFwd_eng22: wrong"
             ]
         );
@@ -175,19 +177,14 @@ mod tests {
     /// A worker that is killed by plan 1, hangs on plan 2, and finishes once both are quarantined.
     #[test]
     fn a_crashing_and_a_hanging_plan_are_each_quarantined_and_the_run_goes_on() {
-        let case = Case {
-            problem: "--input 1,1,1 --filter 1,1,1".parse().unwrap(),
-            name: "a".into(),
-            count: 1,
-        };
+        let (case, unfinished) = small_task();
         let done = serde_json::json!(Event::Finished(Box::new(CaseResult {
             status: Status::Passed,
-            ..CaseResult::new(&case)
+            ..unfinished
         })));
-        let key = case.problem.graph().key();
         let script = format!(
             r#"cd "${WORKER}"
-            try() {{ grep -q $1 assignment.json || {{ echo "{{\"Trying\":{{\"tag\":\"ConvFwd_$1\",\"graph\":\"{key}\"}}}}" >> events; $2; }}; }}
+            try() {{ grep -q $1 assignment.json || {{ echo "{{\"Trying\":{{\"tag\":\"ConvFwd_$1\"}}}}" >> events; $2; }}; }}
             try eng1 "kill -SEGV $$"
             try eng2 "sleep 600"
             echo '{done}' >> events

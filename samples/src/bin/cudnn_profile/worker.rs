@@ -1,37 +1,43 @@
-//! The process that touches cuDNN. It tells its parent each plan before running it.
+//! The process that touches cuDNN. It knows problems only as workloads.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use common::harness::report::{Environment, Outcome, Status};
-use common::harness::stop::{self, Stop};
-use common::harness::timing::{self, Timing};
-use common::harness::{device, kernel_names, memory, plan_table};
-use common::host::workload::Workload;
-use common::{Bench, DType, Harness, Problem, output};
-use cudnn::{Candidate, EngineConfig, Heuristic, PlanCache, Search, Target, VariantPack};
+use anyhow::{Context, Result, bail};
+use common::check::checker::{Checker, Source};
+use common::check::inputs::Fill;
+use common::check::{kernel_names, limits, timing};
+use common::device::finding::Finding;
+use common::device::open;
+use common::lesson::{Bench, Lesson, Stop, nvrtc, plan_cache_file};
+use common::ops::workload::{Work, Workload};
+use common::report::json::Environment;
+use common::report::status::{Outcome, Status};
+use common::report::{output, plan_table};
+use common::run::flags::Flags;
+use common::run::{bench, lesson, no_plan, stop};
+use cudnn::{Graph, Heuristic, PlanCache, Sampling, Search, Target, VariantPack};
 use itertools::Itertools;
 
-use crate::input::Case;
-use crate::result::{CaseResult, Event, Roofline, Suspect};
+use crate::args::{Args, ReferenceOn};
+use crate::result::{CaseResult, Event, Roofline, Task};
 use crate::supervisor::Assignment;
-use crate::{Args, ReferenceOn, advise, tune};
+use crate::watch::Watch;
+use crate::{advise, tune};
 
-/// A plan that takes longer than this is timed by its one checked run.
+/// A plan that takes longer than this is timed by its checked run.
 const SLOW: Duration = Duration::from_millis(100);
 
-pub struct Worker<'a> {
-    pub args: &'a Args,
+struct Worker<'a> {
+    args: &'a Args,
     target: Target,
-    events: File,
-    quarantined: RefCell<Vec<Suspect>>,
-    rooflines: RefCell<HashMap<DType, Option<Roofline>>>,
+    watch: Watch,
+    /// By the flags of their yardsticks.
+    rooflines: RefCell<HashMap<String, Option<Roofline>>>,
 }
 
 /// Works through the assignment in `folder`. An error means that the context is lost.
@@ -39,70 +45,51 @@ pub fn work(args: &Args, folder: &Path) -> Result<()> {
     let Assignment { cases, quarantined } =
         serde_json::from_slice(&std::fs::read(folder.join("assignment.json"))?)?;
     let events = File::options().append(true).open(folder.join("events"))?;
-    let opened = device::open(&args.flags.device, args.flags.cudnn.as_deref()).and_then(|place| {
+    let watch = Watch { events, quarantined: quarantined.into() };
+    let opened = open::open(&args.flags.device, args.flags.cudnn.as_deref()).and_then(|place| {
         let how = "Run scripts/fetch_cudnn.sh, and name a GPU or a profile with --device. --list needs neither.";
-        Ok(place.target.ok_or_else(|| device::finding::Finding::error("cudnn_missing", "profiling needs cuDNN, and the host has no plans", how))?)
+        Ok(place.target.ok_or_else(|| Finding::error("cudnn_missing", "profiling needs cuDNN, and the host has no plans", how))?)
     });
     let target = match opened {
         Ok(target) => target,
         Err(error) => {
-            return tell(&events, &Event::Stopped(stop::classify(&error).0, format!("{error:#}")));
+            return watch.tell(&Event::Stopped(stop::classify(&error).0, format!("{error:#}")));
         }
     };
-    tell(&events, &Event::Opened(Environment::of(Some(&target))))?;
-    let worker = Worker {
-        args,
-        target,
-        events,
-        quarantined: quarantined.into(),
-        rooflines: RefCell::default(),
-    };
-    for case in &cases {
-        let result = output::silently(|| worker.profile(case))?;
-        tell(&worker.events, &Event::Finished(result.into()))?;
-        worker.quarantined.take();
+    watch.tell(&Event::Opened(Environment::of(Some(&target))))?;
+    let worker = Worker { args, target, watch, rooflines: RefCell::default() };
+    for task in &cases {
+        let result = output::silently(|| worker.profile(task))?;
+        worker.watch.tell(&Event::Finished(result.into()))?;
+        worker.watch.quarantined.take();
     }
     Ok(())
 }
 
-fn tell(mut events: &File, event: &Event) -> Result<()> {
-    Ok(events.write_all(format!("{}\n", serde_json::json!(event)).as_bytes())?)
-}
-
 impl Worker<'_> {
-    fn profile(&self, case: &Case) -> Result<CaseResult> {
-        let harness = Harness::new(
-            "cudnn_profile",
-            self.args.flags.clone(),
-            Some(self.target.clone()),
-            Arc::new(case.problem.clone()),
-        )?;
-        let mut result = CaseResult::new(case);
-        let outcome = self.measure(&case.problem, &harness, &mut result);
-        let report = harness.report();
+    fn start(&self, workload: Arc<dyn Workload>, flags: Flags, source: Source) -> Result<Lesson> {
+        let (filter, checker) = (flags.filter()?, Checker::new(workload, source));
+        Ok(lesson::start("cudnn_profile", flags, filter, self.target.clone(), checker.into()))
+    }
+
+    fn profile(&self, task: &Task) -> Result<CaseResult> {
+        let ((workload, neighbours), flags) = (task.read()?, &self.args.flags);
+        let mut result = CaseResult::new(task, &*workload);
+        let lesson = self.start(workload, flags.clone(), flags.source())?;
+        let outcome = self.measure(&lesson, &mut result);
+        let report = lesson.sheet.finish();
+        let mut faults = report.faults();
         if self.target.handle().is_some_and(|handle| handle.gpu().synchronize().is_err()) {
-            bail!(
-                "{}",
-                report
-                    .faults()
-                    .pop()
-                    .or(outcome.err().map(|error| error.to_string()))
-                    .unwrap_or_default()
-                    .replace('\n', " ")
-            );
+            let cause = faults.pop().or(outcome.err().map(|error| error.to_string()));
+            bail!("{}", cause.unwrap_or_default().replace('\n', " "));
         }
         (result.status, result.reason) = match outcome {
-            _ if !report.faults().is_empty() => (Status::Failed, Some(report.faults().join("\n"))),
+            _ if !faults.is_empty() => (Status::Failed, Some(faults.join("\n"))),
             Err(error) if stop::is_no_plan(&error) => {
-                let nearest = case
-                    .problem
-                    .neighbours()
-                    .into_iter()
-                    .find(|other| self.has_plan(other, &harness));
-                let way_out = nearest.map_or(String::new(), |other| {
-                    format!(". The nearest problem with a plan is: {other}")
-                });
-                (Status::Skipped, Some(format!("{error:#}{way_out}")))
+                let with_graphs =
+                    neighbours.into_iter().map(|other| (other.clone(), other.graphs()));
+                let nearest = no_plan::nearest(with_graphs, &self.target, lesson.filter());
+                (Status::Skipped, Some(format!("{error:#}\n{nearest}")))
             }
             Err(error) => (stop::classify(&error).0, Some(format!("{error:#}"))),
             Ok(()) if self.target.handle().is_some() => (Status::Passed, None),
@@ -116,217 +103,154 @@ impl Worker<'_> {
         })
     }
 
-    fn has_plan(&self, problem: &Problem, harness: &Harness) -> bool {
-        let configs =
-            problem.graph().build(&self.target).and_then(|graph| graph.heuristics(&Heuristic::ALL));
-        configs.is_ok_and(|configs| !harness.filter().build_first(&configs).plans().is_empty())
+    fn graph(&self, workload: &dyn Workload) -> Result<Graph> {
+        let only = workload.graphs().into_iter().exactly_one().ok();
+        Ok(only.context("only a problem of one graph can be profiled")?.build(&self.target)?)
     }
 
-    fn measure(&self, problem: &Problem, harness: &Harness, result: &mut CaseResult) -> Result<()> {
-        memory::require_on_device(problem, &self.target)?;
-        let graph = problem.graph().build(&self.target)?;
+    fn measure(&self, lesson: &Lesson, result: &mut CaseResult) -> Result<()> {
+        let (workload, sheet) = (&*lesson.checker.workload, &lesson.sheet);
+        limits::require_on_device(workload, &self.target)?;
+        let graph = self.graph(workload)?;
         if self.target.handle().is_none() {
             result.engines = graph.engines()?.iter().map(plan_table::engine_json).collect();
         }
-        let configs = graph.heuristics(&Heuristic::ALL)?;
-        let plans = harness.record(&graph, harness.build_in_parallel(&configs))?;
-        if self.target.handle().is_some() {
-            result.roofline = self.roofline(problem.dtype);
+        let plans = tune::listed_plans(&graph, lesson)?;
+        result.roofline = self.target.handle().and_then(|_| self.roofline(workload.yardstick()?));
+        let Some(bench) = lesson.bench()? else { return Ok(()) };
+
+        result.reference = Some(self.choose_reference(&bench)?.to_string());
+        let packs = bench.bind_all(&plans)?;
+        let contenders = self.check_all(&packs, &bench)?;
+        let is_right =
+            |pack: &&VariantPack| sheet.row(pack.plan(), |row| row.outcome == Outcome::Passed);
+        let first = packs
+            .iter()
+            .find(is_right)
+            .context(Stop::NoPlan("no plan could be executed".into()))?;
+        let mut best = tune::race(&contenders, &bench)?;
+        if let Some(budget) = self.args.tune {
+            let trial = tune::Trial {
+                instead: &[],
+                is_right: &|pack| check(pack, &bench, &|| pack.execute(bench.handle())),
+            };
+            (best, result.tuned_plans) =
+                tune::search(&self.watch, budget, best, &trial, &bench, lesson)?;
         }
 
-        harness.on_gpu(|gpu| {
-            result.reference = Some(self.choose_reference(problem, gpu, harness)?.to_string());
-            let (quick, slow) = self.check_all(gpu.bind_all(&plans)?, gpu, harness)?;
-            let is_right = |plan: &&cudnn::Plan| {
-                harness.update_row(plan, |row| row.outcome == Outcome::Passed)
-            };
-            let Some(first) = plans.iter().find(is_right) else {
-                bail!(Stop::NoPlan("no plan could be executed".into()))
-            };
-            let (first, mut best) = (
-                gpu.bind(first)?,
-                gpu.race(if quick.is_empty() { slow.as_slice() } else { &quick })?,
-            );
-            if let Some(budget) = self.args.tune {
-                (best, result.tuned_plans) =
-                    tune::search(self, budget, best, |pack| gpu.check_pack(pack), gpu, harness)?;
-            }
+        // Both are timed afresh, so that the gain owes nothing to the luck that made one the winner.
+        timing::rest();
+        let finalists = [first.clone(), best]
+            .into_iter()
+            .unique_by(|pack| pack.plan().tag().clone())
+            .collect_vec();
+        let ranking = cudnn::find(bench.handle(), &finalists, Sampling::Race)?;
+        let best = bench.winner(&finalists, &ranking)?;
+        bench.time(&best)?;
+        sheet.section(|section| section.time_us = Some(ranking[0].micros));
+        self.store(&best, lesson);
 
-            timing::rest();
-            let [first_time, best_time] =
-                gpu.time_all(&[first.clone(), best.clone()], 2 * timing::CAREFUL)?[..]
-            else {
-                unreachable!()
-            };
-            let is_better =
-                best.plan().tag() != first.plan().tag() && best_time.micros < first_time.micros;
-            let (best, best_time) =
-                if is_better { (best, best_time) } else { (first.clone(), first_time) };
-            gpu.verify(&best, || best.execute(gpu.handle()))?;
-            harness.update_row(best.plan(), |row| row.set_timing(best_time));
-            harness.update_section(|section| section.time_us = Some(best_time.micros));
-            self.store(&best, harness);
-
-            (result.first, result.first_time_us) =
-                (Some(first.plan().tag().clone()), Some(first_time.micros));
-            [result.first_kernels, result.kernels] = [&first, &best]
-                .map(|pack| kernel_names::of(gpu.device(), &|| pack.execute(gpu.handle())));
-            let tflops = problem.work().rate(best_time.micros);
-            result.tflops = Some(tflops);
-            result.roofline_share = result
-                .roofline
-                .map(|roof| tflops / roof.tflops.min(roof.gb_per_s * result.flops_per_byte / 1e3));
-            if self.args.advise {
-                result.advice = advise::measure(self, problem, best_time.micros, gpu, harness)?;
-            }
-            Ok(())
-        })?;
+        result.first = Some(first.plan().tag().clone());
+        result.first_time_us = sheet.row(first.plan(), |row| row.time_us);
+        [result.first_kernels, result.kernels] = [first, &best]
+            .map(|pack| kernel_names::of(bench.rig.gpu(), &|| pack.execute(bench.handle())));
+        let tflops = workload.work().rate(ranking[0].micros);
+        let ceiling = |roof: Roofline| roof.tflops.min(roof.gb_per_s * result.flops_per_byte / 1e3);
+        (result.tflops, result.roofline_share) =
+            (Some(tflops), result.roofline.map(|roof| tflops / ceiling(roof)));
+        if self.args.advise {
+            result.advice =
+                advise::measure(&self.watch, self.args.tune, ranking[0].micros, &bench, lesson)?;
+        }
         Ok(())
     }
 
-    fn choose_reference(
-        &self,
-        problem: &Problem,
-        gpu: &Bench,
-        harness: &Harness,
-    ) -> Result<ReferenceOn> {
-        let is_big = problem.flops() > 2e9 || problem.bytes() > 4 << 20;
-        let is_possible = problem.layout.lanes() == 1 && harness.target().cudnn().nvrtc().is_some();
-        let choice = self.args.reference.unwrap_or(if is_big && is_possible {
-            ReferenceOn::Device
-        } else {
-            ReferenceOn::Host
-        });
+    fn choose_reference(&self, bench: &Bench) -> Result<ReferenceOn> {
+        let (workload, cudnn) = (&bench.rig.checker.workload, self.target.cudnn());
+        let is_big = matches!(workload.work(), Work::Flops(2e9..)) || workload.bytes() > 4 << 20;
+        let is_possible = workload.device_reference().is_some() && cudnn.nvrtc().is_some();
+        let by_size = if is_big && is_possible { ReferenceOn::Device } else { ReferenceOn::Host };
+        let choice = self.args.reference.unwrap_or(by_size);
         if choice == ReferenceOn::Device {
-            gpu.check_on_device(problem)?;
+            bench.rig.use_device_reference(&nvrtc(cudnn)?)?;
         }
         Ok(choice)
     }
 
-    /// Runs `work` on behalf of a plan, unless it has killed a worker. The parent reports those.
-    pub fn attempt<T>(
-        &self,
-        plan: &cudnn::Plan,
-        work: impl FnOnce() -> Result<T>,
-    ) -> Result<Option<T>> {
-        let suspect = Suspect { tag: plan.tag().clone(), graph: plan.graph().key().to_owned() };
-        if self.quarantined.borrow().contains(&suspect) {
-            return Ok(None);
-        }
-        tell(&self.events, &Event::Trying(Some(suspect)))?;
-        let value = work()?;
-        self.show_life()?;
-        Ok(Some(value))
-    }
-
-    /// Tells the parent that no plan is running, and that the worker does not hang.
-    pub fn show_life(&self) -> Result<()> {
-        tell(&self.events, &Event::Trying(None))
-    }
-
-    /// Whether a plan of this engine has killed a worker. Its other knobs are likely to do so too.
-    pub fn has_crashed(&self, graph: &cudnn::Graph, engine: &cudnn::Engine) -> bool {
-        let known = self.quarantined.borrow();
-        known.iter().any(|plan| plan.graph == graph.key() && plan.tag.engine == engine.index())
-    }
-
-    /// Whether so many tuned plans have crashed that the tuner should stop.
-    pub fn is_crashing(&self) -> bool {
-        self.quarantined.borrow().len() >= 6
-    }
-
-    /// The packs that are right and quick, and the fastest one that is right and slow.
-    fn check_all(
-        &self,
-        packs: Vec<VariantPack>,
-        gpu: &Bench,
-        harness: &Harness,
-    ) -> Result<(Vec<VariantPack>, Option<VariantPack>)> {
-        let (mut quick, mut slow) = (Vec::new(), Vec::new());
+    /// The packs that are right and quick, or else the fastest one that is right and slow.
+    fn check_all(&self, packs: &[VariantPack], bench: &Bench) -> Result<Vec<VariantPack>> {
+        let mut right = Vec::new();
         for pack in packs {
             let took = Cell::new(Duration::ZERO);
             let run = || {
                 // The call itself may load a kernel, so only the wait after it is the plan's time.
-                pack.execute(gpu.handle())?;
-                let (result, wait) = output::timed(|| gpu.device().synchronize());
+                bench.rig.gpu().synchronize()?;
+                pack.execute(bench.handle())?;
+                let (result, wait) = output::timed(|| bench.rig.gpu().synchronize());
                 took.set(wait);
                 Ok(result?)
             };
-            let verdict =
-                self.attempt(pack.plan(), || gpu.try_packs(std::slice::from_ref(&pack), &run))?;
-            match verdict.flatten().is_some_and(|verdict| verdict.passed()) {
-                true if took.get() < SLOW => quick.push(pack),
-                true => {
-                    harness.update_row(pack.plan(), |row| {
-                        row.time_us = Some(took.get().as_secs_f64() * 1e6)
-                    });
-                    slow.push((took.get(), pack));
-                }
-                false => {}
+            if self.watch.attempt(&bench.sheet, pack.plan(), || check(pack, bench, &run))?
+                == Some(true)
+            {
+                let slow = Some(took.get()).filter(|&took| took >= SLOW);
+                bench.sheet.row(pack.plan(), |row| {
+                    row.time_us = slow.map(|took| took.as_secs_f64() * 1e6)
+                });
+                right.push((slow, pack.clone()));
             }
         }
-        Ok((quick, slow.into_iter().min_by_key(|(took, _)| *took).map(|(_, pack)| pack)))
+        Ok(right
+            .into_iter()
+            .min_set_by_key(|(slow, _)| *slow)
+            .into_iter()
+            .map(|(_, pack)| pack)
+            .collect())
     }
 
-    fn store(&self, best: &VariantPack, harness: &Harness) {
-        let file = self
-            .args
-            .cache
-            .clone()
-            .or_else(common::harness::plan_cache_file)
-            .filter(|_| !self.args.no_cache);
-        if let Some(Err(error)) =
-            file.map(|file| PlanCache::at(file).store(best.plan(), Search::Tuned, harness.filter()))
-        {
-            harness.warn(error);
+    fn store(&self, best: &VariantPack, lesson: &Lesson) {
+        let file = self.args.cache.clone().or_else(plan_cache_file).filter(|_| !self.args.no_cache);
+        let stored =
+            file.map(|file| PlanCache::at(file).store(best.plan(), Search::Tuned, lesson.filter()));
+        if let Some(Err(error)) = stored {
+            lesson.warn(error);
         }
     }
 
-    /// The best rates that this GPU reaches on a large convolution of `dtype` and a large copy.
-    fn roofline(&self, dtype: DType) -> Option<Roofline> {
-        let measure = || -> Result<Option<Roofline>> {
-            let problem = "--input 33,512,16,16 --filter 1024,512,3,3 --pad 1"
-                .parse::<Problem>()?
-                .with(|problem| problem.dtype = dtype)?;
-            let flags = common::harness::flags::Flags {
-                dump: None,
-                load: None,
-                fill: common::host::data::Fill::Normal,
-                ..self.args.flags.clone()
-            };
-            let harness = Harness::new(
-                "roofline",
-                flags,
-                Some(self.target.clone()),
-                Arc::new(problem.clone()),
-            )?;
-            let configs = problem
-                .graph()
-                .build(&self.target)?
-                .heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-            let precompiled = |config: &&EngineConfig| {
-                dtype == DType::F8 || !config.notes().compiles_at_run_time()
-            };
-            let built =
-                configs.iter().filter(precompiled).map(|config| harness.filter().build(config));
-            let plans = built.filter_map(|Candidate { plan, .. }| plan.ok()).take(8).collect_vec();
-            harness.on_gpu(|gpu| {
-                self.choose_reference(&problem, gpu, &harness)?;
-                let best = gpu.fastest(&plans)?;
-                let micros = gpu.verify(&best, || best.execute(gpu.handle()))?;
-                let [from, to] = [(); 2].map(|()| gpu.device().alloc(256 << 20));
-                let (from, to) = (from?, to?);
-                let Timing { micros: copy, .. } = timing::interleaved(
-                    gpu.device(),
-                    &[&|| Ok(to.copy_from(&from)?)],
-                    timing::CAREFUL,
-                )?[0];
-                Ok(Roofline {
-                    tflops: problem.work().rate(micros),
-                    gb_per_s: 2.0 * from.len() as f64 / copy / 1e3,
-                })
+    /// The best rates that this GPU reaches on a large problem and a large copy.
+    fn roofline(&self, yardstick: Arc<dyn Workload>) -> Option<Roofline> {
+        let measure = || -> Result<Roofline> {
+            let flags = Flags { dump: None, ..self.args.flags.clone() };
+            let source = Source { load: None, fill: Fill::Normal, ..flags.source() };
+            let (lesson, graph) =
+                (self.start(yardstick.clone(), flags, source)?, self.graph(&*yardstick)?);
+            let (configs, filter) = (
+                graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?,
+                lesson.filter().clone().avoid_compiling(),
+            );
+            let plans = configs
+                .iter()
+                .filter_map(|config| filter.build(config).plan.ok())
+                .take(8)
+                .collect_vec();
+            let bench = lesson.bench()?.context("there is no GPU")?;
+            self.choose_reference(&bench)?;
+            let packs =
+                bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+            let micros = bench.time(&tune::race(&packs, &bench)?)?;
+            let (from, to) = (bench.rig.gpu().alloc(256 << 20)?, bench.rig.gpu().alloc(256 << 20)?);
+            let [copy] = timing::side_by_side(bench.rig.gpu(), [&|| Ok(to.copy_from(&from)?)])?;
+            Ok(Roofline {
+                tflops: yardstick.work().rate(micros),
+                gb_per_s: 2.0 * from.len() as f64 / copy.micros / 1e3,
             })
         };
-        *self.rooflines.borrow_mut().entry(dtype).or_insert_with(|| measure().ok().flatten())
+        *self.rooflines.borrow_mut().entry(yardstick.flags()).or_insert_with(|| measure().ok())
     }
+}
+
+/// Whether `run`, which executes `pack`, is right.
+fn check(pack: &VariantPack, bench: &Bench, run: timing::Run) -> Result<bool> {
+    let packs = std::slice::from_ref(pack);
+    Ok(bench::check_job(bench, packs, &bench.rig.job(packs, run)?)? == Some(true))
 }

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use common::harness::checkup::GpuInfo;
-use common::harness::report::{SCHEMA, Status};
-use common::harness::timing::Timing;
+use common::device::checkup::GpuInfo;
+use common::report::json::SCHEMA;
+use common::report::status::Status;
+use gpu::Timing;
 use serde::{Deserialize, Serialize};
 
 use crate::result::TaskResult;
@@ -22,10 +23,7 @@ pub fn slow_gpus(results: &[TaskResult], gpus: &[GpuInfo]) -> Vec<String> {
     };
     let warning = |gpu: &GpuInfo| {
         let peers = gpus.iter().filter(|other| other.name == gpu.name && other.index != gpu.index);
-        let usual = Timing::of(
-            Some(peers.filter_map(time).collect::<Vec<_>>()).filter(|times| !times.is_empty())?,
-        )
-        .micros;
+        let usual = Timing::of(peers.filter_map(time).collect())?.micros;
         let ours = time(gpu).filter(|&ours| ours >= usual * SLOWER)?;
         Some(format!(
             "GPU {} ({}) is {:.0}% slower than the others of its model: {ours:.1} µs against {usual:.1}",

@@ -13,12 +13,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser};
-use common::harness::checkup::Checkup;
-use common::harness::device::Device;
-use common::harness::device::finding::{Finding, Severity};
-use common::harness::report::Status;
-use common::harness::{child, entry, flags, stop};
-use common::{Invalid, output, require, say};
+use common::child;
+use common::device::checkup::Checkup;
+use common::device::finding::{Finding, Severity};
+use common::device::open::Device;
+use common::report::output;
+use common::report::status::Status;
+use common::run::{entry, flags, stop};
+use common::{Invalid, require, say};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
 
@@ -98,11 +100,11 @@ fn main() -> ExitCode {
 /// Returns whether there is a verdict: `--list` has none.
 fn run(report: &mut Report) -> Result<bool> {
     let args = Args::from_arg_matches(&entry::parse(env!("CARGO_BIN_NAME"), Args::command())?)?;
-    let names = select(&args, false)?.into_iter().map(|task| task.name).collect_vec();
+    let names = select(&args, &Checkup::default())?.into_iter().map(|task| task.name).collect_vec();
     if args.list {
         say!("{}", names.join("\n"));
         output::json(
-            &serde_json::json!({"schema": common::harness::report::SCHEMA, "status": "listed", "samples": names}),
+            &serde_json::json!({"schema": common::report::json::SCHEMA, "status": "listed", "samples": names}),
         );
         return Ok(false);
     }
@@ -157,8 +159,9 @@ fn run(report: &mut Report) -> Result<bool> {
     Ok(true)
 }
 
-fn select(args: &Args, has_causal_calls: bool) -> Result<Vec<Task>, Invalid> {
-    let mut all = tasks::tasks(args.level, args.soak, has_causal_calls);
+fn select(args: &Args, checkup: &Checkup) -> Result<Vec<Task>, Invalid> {
+    let is_met = |least| checkup.in_use().is_some() && checkup.meets(least, u32::MAX);
+    let mut all = tasks::tasks(args.level, args.soak, is_met);
     // The others put cuDNN under strain, and would only keep the CPU busy for minutes.
     all.retain(|task| task.is_lesson() || args.device != [Device::Host]);
     let mut wanted = Vec::new();
@@ -209,12 +212,7 @@ fn run_tasks(
     checkup: &Checkup,
 ) -> Result<Vec<TaskResult>> {
     let cudnn = checkup.in_use();
-    let can_compile = checkup.findings.iter().all(|finding| finding.code != "cuda_headers_missing");
-    let tasks = select(
-        args,
-        can_compile
-            && cudnn.and_then(|cudnn| cudnn.version) >= Some(cudnn::causal::FIRST_VERSION.0),
-    )?;
+    let tasks = select(args, checkup)?;
     let flags = [
         ("--cudnn", cudnn.map(|cudnn| PathBuf::from(&cudnn.path))),
         ("--errata", args.errata.clone()),
@@ -227,12 +225,13 @@ fn run_tasks(
         .flatten()
         .collect();
 
-    let cache = common::harness::scratch_folder()?;
+    let cache = common::run::folders::scratch_folder()?;
     let progress = ProgressBar::new((tasks.len() * devices.len()) as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")?);
     progress.enable_steady_tick(Duration::from_millis(200));
     let jobs = args.jobs.unwrap_or(if args.level == Level::Full { 4 } else { 2 }).into();
     let runner = Runner {
+        checkup,
         bin_dir,
         shared,
         cache: cache.path().into(),

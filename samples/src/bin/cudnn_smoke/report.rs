@@ -2,11 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use common::harness::checkup::Checkup;
-use common::harness::device::Device;
-use common::harness::device::finding::Severity;
-use common::harness::output::{self, count};
-use common::harness::report::{SCHEMA, Status};
+use common::device::checkup::Checkup;
+use common::device::finding::Severity;
+use common::device::open::Device;
+use common::report::json::SCHEMA;
+use common::report::output::{self, count};
+use common::report::status::Status;
 use common::say;
 use itertools::Itertools;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};

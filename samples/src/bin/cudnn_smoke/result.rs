@@ -1,8 +1,9 @@
 //! One task's result, judged from what its process printed and how it ended.
 
-use common::harness::child::Finished;
-use common::harness::device::Device;
-use common::harness::report::Status;
+use common::child::Finished;
+use common::device::open::Device;
+use common::report::json::{PassRow, Report};
+use common::report::status::{Outcome, Status};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -71,26 +72,21 @@ impl TaskResult {
     pub fn judge(
         sample: &str,
         device: &Device,
-        is_required: bool,
+        is_required: impl Fn(Option<u32>) -> bool,
         finished: &Finished,
     ) -> TaskResult {
-        let report: Value = serde_json::from_str(&finished.stdout).unwrap_or_default();
-        let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
-        let text = |value: &Value| value.as_str().map(str::to_owned);
-        let compared =
-            list(&report["comparisons"]).iter().flat_map(|other| list(&other["plans"])).collect();
-        let (plans, rows) = ([list(&report["plans"]), compared].concat(), list(&report["rows"]));
-        let has_fault = plans
-            .iter()
-            .chain(&rows)
-            .any(|plan| plan["outcome"] == "incorrect" || plan["outcome"] == "failed");
-        let is_by_cudnn = report["verified"] != 0
-            && report["provider"] != "native"
-            && report["provider"] != "host";
+        let read = serde_json::from_str::<Report>(&finished.stdout);
+        let (claimed, report) =
+            (read.as_ref().ok().map(|report| report.status), read.unwrap_or_default());
+        let plans = || report.plans().map(|(row, _)| row);
+        let mut outcomes =
+            plans().map(|row| row.outcome).chain(report.rows.iter().map(|row| row.outcome));
+        let has_fault = outcomes.any(Outcome::is_fault);
+        let is_by_cudnn =
+            report.verified > 0 && !matches!(report.provider.as_deref(), Some("native" | "host"));
 
-        let (on_gpu, reason) = (matches!(device, Device::Gpu(_)), text(&report["reason"]));
+        let (on_gpu, reason) = (matches!(device, Device::Gpu(_)), report.reason.clone());
         let failed = |why: String| (Status::Failed, Some(why));
-        let claimed = text(&report["status"]).and_then(|status| status.parse::<Status>().ok());
         let (status, reason) = match claimed {
             None => failed(format!("it {}, and gave no report", finished.ending)),
             Some(status) if finished.ending.code() != Some(status.code().into()) => {
@@ -100,8 +96,8 @@ impl TaskResult {
             Some(status) if has_fault => {
                 failed(format!("it reported {status}, and lists a wrong or failed plan"))
             }
-            Some(Status::Skipped) if on_gpu && is_required => failed(format!(
-                "every supported GPU can run this, and it was skipped: {}",
+            Some(Status::Skipped) if is_required(report.environment.arch) => failed(format!(
+                "every supported GPU can run this with this cuDNN, and it was skipped: {}",
                 reason.unwrap_or_default()
             )),
             Some(status @ (Status::Planned | Status::HostOnly)) if on_gpu => {
@@ -113,28 +109,21 @@ impl TaskResult {
             Some(status) => (status, reason),
         };
 
-        let chosen = plans.iter().find(|plan| plan["tag"] == report["chosen"]);
-        let measured = |field: &str| {
-            [Some(&report), rows.first(), chosen]
-                .into_iter()
-                .flatten()
-                .find_map(|from| from[field].as_f64())
-        };
-        let compiling = rows
-            .iter()
-            .filter(|row| row["provider"] == "cudnn")
-            .filter_map(|row| row["first_call_us"].as_f64());
+        let (main, pass) = (&report.main, report.rows.first());
+        let chosen = plans().find(|row| Some(&row.tag) == main.chosen.as_ref());
+        let compiling = report.rows.iter().filter(|row| row.provider == "cudnn");
         let lines: Vec<&str> = finished.stderr.lines().collect();
         TaskResult {
-            provider: text(&report["provider"]),
+            provider: report.provider.clone(),
             reason,
-            plan: text(&report["chosen"]),
-            rel_error: measured("rel_error"),
-            time_us: measured("time_us"),
-            time_spread: measured("time_spread"),
-            checked_plans: plans.iter().filter(|plan| plan["outcome"] == "passed").count(),
-            compile_seconds: compiling.fold(0.0, |sum, micros| sum + micros / 1e6),
-            warnings: list(&report["warnings"]).iter().filter_map(text).collect(),
+            plan: main.chosen.as_ref().map(ToString::to_string),
+            rel_error: main.rel_error.or(pass.and_then(|row| row.rel_error)),
+            time_us: main.time_us.or(pass.and_then(|row| row.time_us)),
+            time_spread: chosen.and_then(|row| row.time_spread),
+            checked_plans: plans().filter(|row| row.outcome == Outcome::Passed).count(),
+            compile_seconds: compiling
+                .fold(0.0, |sum, row: &PassRow| sum + row.first_call_us / 1e6),
+            warnings: report.warnings.clone(),
             log: matches!(status, Status::Failed | Status::Unavailable)
                 .then(|| lines[lines.len().saturating_sub(LOG_LINES)..].join("\n")),
             ..TaskResult::without_run(sample, device, status, String::new())

@@ -7,11 +7,11 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use common::harness::checkup::GpuInfo;
-use common::harness::child;
-use common::harness::device::Device;
-use common::harness::report::Status;
-use common::output;
+use common::child;
+use common::device::checkup::{Checkup, GpuInfo};
+use common::device::open::Device;
+use common::report::output;
+use common::report::status::Status;
 use indicatif::ProgressBar;
 use itertools::Itertools;
 
@@ -21,7 +21,8 @@ use crate::tasks::{Sharing, Task};
 /// A new context takes twice its final memory for a moment, so starts are kept this far apart.
 const STAGGER: Duration = Duration::from_millis(250);
 
-pub struct Runner {
+pub struct Runner<'a> {
+    pub checkup: &'a Checkup,
     pub bin_dir: PathBuf,
     /// Arguments for every child.
     pub shared: Vec<OsString>,
@@ -33,7 +34,7 @@ pub struct Runner {
     pub progress: ProgressBar,
 }
 
-impl Runner {
+impl Runner<'_> {
     /// Runs every task on one device, and returns the results in the tasks' order.
     pub fn run_all(
         &self,
@@ -103,7 +104,11 @@ impl Runner {
         self.progress.set_message(task.name.clone());
         let (finished, took) =
             output::timed(|| child::run(&mut command, self.time_limit.saturating_add(task.length)));
-        let is_required = gpu.is_some_and(|gpu| gpu.arch >= task.required_from);
+        // A profile's architecture is known only from the child's report.
+        let is_required = |reported: Option<u32>| {
+            let arch = gpu.map(|gpu| gpu.arch).or(reported);
+            task.least.zip(arch).is_some_and(|(least, arch)| self.checkup.meets(least, arch))
+        };
         let result = match finished {
             Ok(finished) if finished.ending == child::Ending::Interrupted => {
                 TaskResult::without_run(

@@ -2,38 +2,13 @@
 
 use std::time::Duration;
 
-use common::catalogue::LESSONS;
-use itertools::iproduct;
+use common::catalogue::{Habit, LESSONS, Least};
+use common::ops::family::{Case, Purpose};
+use common::ops::registry::FAMILIES;
 
 /// The task whose time is compared between GPUs.
 pub const LOAD: &str = "load";
 const STRESS: &str = "cudnn_stress";
-
-/// Shapes that once gave a wrong result, a crash or a very slow plan, by their public bug report.
-const REPORTED: [(&str, &str); 7] = [
-    ("xla-49123", "--input 1,4,3,3 --filter 4,2,1,1 --dtype i8 --layout nhwc"),
-    (
-        "dreamerv3-19",
-        "--op wgrad --input 1280,3,64,64 --filter 48,3,4,4 --pad 1 --stride 2 --dtype f16 --layout nhwc",
-    ),
-    (
-        "pytorch-40275",
-        "--input 1,8,5,7,13 --filter 8,8,3,1,1 --pad 1,0,0 --dtype f16 --layout nchw",
-    ),
-    (
-        "onnxruntime-26274",
-        "--input 1,32,416,416 --filter 64,32,3,3 --pad 1 --post-pad 0 --stride 2 --dtype f32 --layout nchw",
-    ),
-    ("equinox-1166", "--op wgrad --input 512,2,502 --filter 1,2,10 --dtype f32 --layout nchw"),
-    (
-        "pytorch-41382",
-        "--op dgrad --input 1,32,80000 --filter 64,32,4 --pad 1 --stride 2 --dtype f32 --layout nchw",
-    ),
-    (
-        "pytorch-34977",
-        "--op wgrad --input 100,2048,14,14 --filter 2048,64,3,3 --pad 1 --stride 2 --dtype f16 --layout nhwc",
-    ),
-];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Level {
@@ -58,8 +33,8 @@ pub struct Task {
     pub name: String,
     pub binary: &'static str,
     pub arguments: Vec<String>,
-    /// On this architecture or a newer one, a skip is a failure.
-    pub required_from: u32,
+    /// On a machine that meets this, a skip is a failure. `None` if cuDNN may refuse it anywhere.
+    pub least: Option<Least>,
     pub sharing: Sharing,
     /// How long it is meant to run, on top of the time limit.
     pub length: Duration,
@@ -76,78 +51,41 @@ impl Task {
             name: name.to_owned(),
             binary,
             arguments,
-            required_from: 75,
+            least: None,
             sharing: Sharing::Shared,
             length: Duration::ZERO,
         }
     }
 }
 
-/// `has_causal_calls` says whether the causal lessons will wait for cuDNN's compiler.
-pub fn tasks(level: Level, soak: Option<Duration>, has_causal_calls: bool) -> Vec<Task> {
-    let mut tasks = Vec::new();
-    for lesson in LESSONS {
-        let sharing = match lesson.name {
-            "run_causal_conv1d" | "run_b2b_causal_conv1d" if has_causal_calls => Sharing::Beside,
-            "run_serialized_plan" => Sharing::Alone,
+/// `is_met` says whether this machine meets a need.
+pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> bool) -> Vec<Task> {
+    let lessons = LESSONS.iter().map(|lesson| {
+        let sharing = match lesson.habit {
+            Habit::WaitsForCompiler(least) if is_met(least) => Sharing::Beside,
+            Habit::Forks => Sharing::Alone,
             _ => Sharing::Shared,
         };
-        let required_from = if lesson.is_required { 75 } else { u32::MAX };
-        let no_cache = if lesson.name == "run_from_heuristics" { "--no-cache" } else { "" };
+        let no_cache = if lesson.habit == Habit::Caches { "--no-cache" } else { "" };
         // Compiling plans that have a precompiled rival would take the quick level past its 15 s.
         let brief = if level == Level::Quick { "--avoid-compiling" } else { "" };
-        tasks.push(Task {
-            sharing,
-            required_from,
-            ..Task::new(lesson.name, lesson.name, &format!("{no_cache} {brief}"))
-        });
-    }
-    // Each of an H100's SMs gets a dozen tiles. On a problem with three each, two cards differed by 21%.
-    tasks.push(Task {
-        sharing: Sharing::Alone,
-        ..Task::new(LOAD, STRESS, "--first --input 128,64,28,28 --filter 256,64,3,3 --pad 1")
+        let task = Task::new(lesson.name, lesson.name, &format!("{no_cache} {brief}"));
+        Task { sharing, least: Some(lesson.least), ..task }
     });
-
-    if level == Level::Full {
-        let types = [("f64", 75), ("f32", 75), ("f16", 75), ("bf16", 80)];
-        let floats = iproduct!(["fprop", "dgrad", "wgrad"], types, ["nchw", "nhwc"]);
-        let narrow = [
-            (("i8", 75), "nhwc"),
-            (("i8", 75), "nchw4"),
-            (("i8", 75), "nchw32"),
-            (("f8", u32::MAX), "nhwc"),
-        ];
-        for (op, (dtype, required_from), layout) in
-            floats.chain(narrow.map(|(dtype, layout)| ("fprop", dtype, layout)))
-        {
-            let arguments = format!("--op {op} --dtype {dtype} --layout {layout} --fill integers");
-            tasks.push(Task {
-                required_from,
-                ..Task::new(&format!("sweep-{op}-{dtype}-{layout}"), STRESS, &arguments)
-            });
-        }
-        for (report, flags) in REPORTED {
-            // cuDNN may refuse these outright, which is how it fixed some of them.
-            tasks.push(Task {
-                required_from: u32::MAX,
-                ..Task::new(
-                    &format!("reported-{report}"),
-                    STRESS,
-                    &format!("{flags} --fill integers"),
-                )
-            });
-        }
-    }
-    if let Some(length) = soak {
-        let arguments = format!(
-            "--soak {}ms --input 32,1024,28,28 --filter 512,1024,3,3 --pad 1",
-            length.as_millis()
-        );
-        tasks.push(Task {
-            sharing: Sharing::Alone,
-            length,
-            ..Task::new("soak", STRESS, &arguments)
-        });
-    }
-    tasks
+    let of_case = |family: &str, Case { name, flags, purpose, least }: Case| {
+        let (how, sharing, length) = match purpose {
+            Purpose::Load => ("--first".to_owned(), Sharing::Alone, Duration::ZERO),
+            Purpose::Sweep if level == Level::Full => {
+                (String::new(), Sharing::Shared, Duration::ZERO)
+            }
+            Purpose::Sweep => return None,
+            Purpose::Soak => (format!("--soak {}ms", soak?.as_millis()), Sharing::Alone, soak?),
+        };
+        let task = Task::new(&name, STRESS, &format!("--family {family} {how} {flags}"));
+        Some(Task { sharing, least, length, ..task })
+    };
+    let cases = FAMILIES.iter().flat_map(|family| {
+        (family.cases)().into_iter().filter_map(|case| of_case(family.name, case))
+    });
+    lessons.chain(cases).collect()
 }

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use itertools::Itertools;
 
-use crate::Build;
+use crate::{Build, Version};
 
 /// Why a folder is not a usable cuDNN 9. cuDNN itself aborts or crashes on most of these.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -79,14 +79,24 @@ pub enum InstallError {
         /// The newest CUDA that the driver serves: 12040 is 12.4.
         driver: u32,
     },
-    /// It is sound, and too old for the job.
-    #[error("{build} in {} is too old {job}", folder.display())]
-    TooOld {
+    /// It is older than the GPU.
+    #[error("{build} in {} knows GPUs up to sm_{}, and not sm_{arch}", folder.display(), build.newest_arch)]
+    GpuTooNew {
         /// The install.
         folder: PathBuf,
         /// What it is.
         build: Build,
-        /// Such as "for sm_120".
-        job: String,
+        /// The GPU's compute capability.
+        arch: u32,
+    },
+    /// It is from before device profiles.
+    #[error("{build} in {} cannot plan without a GPU, which came with {since}", folder.display())]
+    NoProfiles {
+        /// The install.
+        folder: PathBuf,
+        /// What it is.
+        build: Build,
+        /// The first version that can.
+        since: Version,
     },
 }

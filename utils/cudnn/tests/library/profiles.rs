@@ -21,7 +21,8 @@ fn every_bundled_profile_accepts_a_compiled_fusion() {
     for profile in DeviceProfile::BUNDLED {
         let target = bundled(profile.name);
         let graph = fused(&target, DataType::F16, Layout::ChannelsLast);
-        let candidates = PlanFilter::new().build_first(&graph.heuristics(&Heuristic::ALL).unwrap());
+        let filter = PlanFilter::new().without_compiling_for_profiles();
+        let candidates = filter.build_first(&graph.heuristics(&Heuristic::ALL).unwrap());
         assert!(candidates.first_accepted().is_some(), "{}", profile.name);
         assert_eq!(target.arch(), profile.arch);
     }
@@ -82,7 +83,10 @@ fn tf32_is_a_matter_of_the_products_and_not_of_the_first_tensor() {
 #[ignore = "needs cuDNN"]
 fn building_on_threads_keeps_the_order() {
     let graph = crate::support::graph(&bundled("h100"), 8);
-    let (configs, filter) = (graph.heuristics(&Heuristic::ALL).unwrap(), PlanFilter::new());
+    let (configs, filter) = (
+        graph.heuristics(&Heuristic::ALL).unwrap(),
+        PlanFilter::new().without_compiling_for_profiles(),
+    );
     let built = filter.build_on_threads(&configs, 3).unwrap();
     assert!(
         built.0.iter().map(|candidate| &candidate.tag).eq(configs.iter().map(EngineConfig::tag))

@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::draw;
+use super::knobs::draw;
 
 /// A compilation that starts later than this before the deadline would end after it.
 const USUAL_TIME: Duration = Duration::from_millis(700);

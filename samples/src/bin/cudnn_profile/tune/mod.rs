@@ -4,40 +4,60 @@
 //! random engine. cuDNN refuses most of them within microseconds, so the time goes to those it builds.
 
 mod compiling;
+mod knobs;
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use common::harness::report::Outcome;
-use common::{Bench, Harness};
-use cudnn::{Engine, Knob, Plan, PlanTag, VariantPack};
+use common::lesson::{Bench, Lesson};
+use common::report::status::Outcome;
+use cudnn::{Engine, Graph, Heuristic, Plan, PlanTag, Sampling, VariantPack};
+use gpu::Buffer;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::worker::Worker;
+use self::knobs::draw;
+use crate::watch::Watch;
 
 /// A plan this close to the best is checked, and joins the final race.
 const CONTENDER: f64 = 1.03;
 /// Each try of a run-time compiled engine costs a second, so it must already be this close.
 const WORTH_COMPILING: f64 = 1.5;
 
-/// Returns the fastest plan that `is_right` accepts, and how many plans were timed.
+/// How to try a new plan.
+pub struct Trial<'a> {
+    /// Buffers that stand in for some of the workload's.
+    pub instead: &'a [(&'a str, Buffer)],
+    pub is_right: &'a dyn Fn(&VariantPack) -> Result<bool>,
+}
+
+/// Records the plans that any heuristic lists.
+pub fn listed_plans(graph: &Graph, lesson: &Lesson) -> Result<Vec<Plan>> {
+    let configs = graph.heuristics(&Heuristic::ALL)?;
+    lesson.record(graph, lesson.filter().build_on_threads(&configs, rayon::current_num_threads())?)
+}
+
+pub fn race(packs: &[VariantPack], bench: &Bench) -> Result<VariantPack> {
+    bench.winner(packs, &cudnn::find(bench.handle(), packs, Sampling::Race)?)
+}
+
+/// Returns the fastest plan that is right, and how many plans were timed.
 pub fn search(
-    worker: &Worker,
+    watch: &Watch,
     budget: Duration,
     best: VariantPack,
-    is_right: impl Fn(&VariantPack) -> Result<bool>,
-    gpu: &Bench,
-    harness: &Harness,
+    trial: &Trial,
+    bench: &Bench,
+    lesson: &Lesson,
 ) -> Result<(VariantPack, u64)> {
-    let (started, graph, filter) = (Instant::now(), best.plan().graph().clone(), harness.filter());
+    let (started, graph, filter) = (Instant::now(), best.plan().graph().clone(), lesson.filter());
     let engines = graph.engines()?.into_iter();
     let (mut compiled, precompiled): (Vec<_>, Vec<_>) = engines
-        .filter(|engine| !worker.has_crashed(&graph, engine))
+        .filter(|engine| !watch.has_crashed(&bench.sheet, engine))
         .partition(|engine| engine.notes().compiles_at_run_time());
-    let rows = harness.update_section(|section| section.plans.clone());
+    let rows = bench.sheet.section(|section| section.plans.clone());
     let mut seen: HashSet<PlanTag> = rows.iter().map(|row| row.tag.clone()).collect();
     let mut timed: Vec<(f64, PlanTag)> =
         rows.iter().filter_map(|row| Some((row.time_us?, row.tag.clone()))).collect();
@@ -46,7 +66,7 @@ pub fn search(
     let passed = rows.iter().filter(|row| row.outcome == Outcome::Passed);
     let error_limit = 2.0 * passed.filter_map(|row| row.rel_error).fold(0.0, f64::max);
     let (mut contenders, mut best_micros, mut count) = (vec![best], timed[0].0, 0);
-    let mut random = ChaCha8Rng::seed_from_u64(harness.flags().seed);
+    let mut random = ChaCha8Rng::seed_from_u64(lesson.flags().seed);
 
     compiled.retain(|engine| {
         let mut close =
@@ -57,10 +77,10 @@ pub fn search(
     let built_elsewhere = compiling::start(compiled, graph.target(), filter, deadline, &mut random);
 
     let mut last_seen = Instant::now();
-    while Instant::now() < deadline && !worker.is_crashing() {
+    while Instant::now() < deadline && !watch.is_crashing() {
         // Once every proposal has been tried, nothing else would tell the parent so.
         if last_seen.elapsed() > Duration::from_millis(250) {
-            worker.show_life()?;
+            watch.show_life()?;
             last_seen = Instant::now();
         }
         let mut propose = || {
@@ -74,19 +94,21 @@ pub fn search(
             continue;
         };
         if !seen.insert(plan.tag().clone())
-            || plan.workspace_bytes() > gpu.room_for_workspace()?.min(4 << 30)
+            || plan.workspace_bytes() > bench.rig.room_for_workspace()?.min(4 << 30)
         {
             continue;
         }
-        let pack = gpu.bind(&plan)?;
-        let Some(Some(micros)) = worker.attempt(&plan, || time_briefly(&pack, best_micros, gpu))?
+        let pack = bench.rig.bind(&plan, trial.instead)?;
+        let Some(Some(micros)) =
+            watch.attempt(&bench.sheet, &plan, || time_briefly(&pack, best_micros, bench))?
         else {
             continue;
         };
         count += 1;
         if micros < best_micros * CONTENDER {
-            let is_right = worker.attempt(&plan, || is_right(&pack))? == Some(true);
-            if !is_right || harness.update_row(&plan, |row| row.rel_error) > Some(error_limit) {
+            let is_right =
+                watch.attempt(&bench.sheet, &plan, || (trial.is_right)(&pack))? == Some(true);
+            if !is_right || bench.sheet.row(&plan, |row| row.rel_error) > Some(error_limit) {
                 continue;
             }
             best_micros = best_micros.min(micros);
@@ -97,7 +119,7 @@ pub fn search(
             (micros, plan.tag().clone()),
         );
     }
-    Ok((gpu.race(&contenders)?, count))
+    Ok((race(&contenders, bench)?, count))
 }
 
 /// `timed` is sorted, fastest first.
@@ -121,29 +143,18 @@ fn propose(
     engine.config(knobs).ok()
 }
 
-/// Any value of a short range. Long ranges count slices, where small values matter most.
-fn draw(knob: &Knob, random: &mut ChaCha8Rng) -> i64 {
-    let count = (knob.max - knob.min).max(0) / knob.step + 1;
-    let index = if count > 100 {
-        (count as f64).powf(random.random()) as i64 - 1
-    } else {
-        random.random_range(0..count)
-    };
-    knob.min + index * knob.step
-}
-
 /// One plain run, and a proper sample only if that is not hopeless. `None` if cuDNN declines to run it.
-fn time_briefly(pack: &VariantPack, best_micros: f64, gpu: &Bench) -> Result<Option<f64>> {
-    let run = || pack.execute(gpu.handle());
+fn time_briefly(pack: &VariantPack, best_micros: f64, bench: &Bench) -> Result<Option<f64>> {
+    let run = || pack.execute(bench.handle());
     let sample = || -> cudnn::Result<f64> {
-        let rough = gpu::Timer::without_graph(gpu.device(), &run)?.sample()?;
+        let rough = gpu::Timer::without_graph(bench.rig.gpu(), &run)?.sample()?;
         if rough > 1.5 * best_micros + 30.0 {
             Ok(rough)
         } else {
-            gpu::Timer::new(gpu.device(), &run)?.sample()
+            gpu::Timer::new(bench.rig.gpu(), &run)?.sample()
         }
     };
     let micros = sample().ok();
-    gpu.device().synchronize()?;
+    bench.rig.gpu().synchronize()?;
     Ok(micros)
 }

@@ -1,0 +1,172 @@
+//! How far a result may be from its reference.
+
+use cudnn::{NumericalNote, Plan, TensorRole};
+
+use crate::numbers::dtype::DType;
+use crate::numbers::float::power_of_two;
+use crate::ops::tensor::{Accuracy, Exactness};
+use crate::ops::workload::Scale;
+
+/// However long a sum is, a result that has lost more than this is of no use.
+const MOST_TRUNCATION: f64 = 1.0 / 64.0;
+/// A value that is closer than this to a whole number still rounds to it.
+const UNDER_HALF: f64 = 0.49;
+/// On exact inputs nothing but a transform's constants can scale a result, and never by this much.
+const MOST_DRIFT: f64 = 0.01;
+
+/// The shortcuts that a computation is known to take.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Shortcuts {
+    /// It may round f32 operands to TF32.
+    pub tensor_cores: bool,
+    /// It goes through a Winograd or Fourier transform.
+    pub transform: bool,
+    /// It rounds partial sums to the operands' type.
+    pub narrow_sums: bool,
+    /// How often it stores an intermediate tensor in the operands' type.
+    pub roundings: u32,
+}
+
+impl Shortcuts {
+    /// What the notes declare of those plans in a chain that lead to `output`, back as far as the
+    /// tensors that are checked themselves.
+    pub fn behind(output: &str, chain: &[Plan], checked: &[&str]) -> Shortcuts {
+        let (mut wanted, mut plans) = (vec![output], Vec::new());
+        for plan in chain.iter().rev() {
+            let graph = plan.graph();
+            if graph
+                .bound_tensors()
+                .any(|tensor| graph.writes(tensor) && wanted.contains(&&*tensor.name))
+            {
+                let inputs =
+                    graph.tensors().iter().filter(|tensor| tensor.role == TensorRole::Input);
+                wanted.extend(
+                    inputs.map(|tensor| &*tensor.name).filter(|name| !checked.contains(name)),
+                );
+                plans.push(plan);
+            }
+        }
+        let any = |note| plans.iter().any(|plan| plan.notes().has(note));
+        Shortcuts {
+            tensor_cores: any(NumericalNote::TENSOR_CORE)
+                || any(NumericalNote::DOWN_CONVERT_INPUTS),
+            transform: any(NumericalNote::WINOGRAD) || any(NumericalNote::FFT),
+            narrow_sums: any(NumericalNote::REDUCED_PRECISION_REDUCTION),
+            roundings: plans.len().saturating_sub(1) as u32,
+        }
+    }
+}
+
+/// The finite elements of a reference, in two numbers.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Magnitude {
+    pub rms: f64,
+    pub peak: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Bounds {
+    /// Whether the reference is first rounded to the result's type.
+    pub rounds_reference: bool,
+    /// An element may be off by `relative` × its reference + `absolute`.
+    pub relative: f64,
+    pub absolute: f64,
+    /// The largest root-mean-square error.
+    pub rms: Option<f64>,
+    /// The largest share by which the whole tensor may be too large or too small.
+    pub drift: Option<f64>,
+}
+
+/// All that an output's bounds depend on, apart from the plan.
+#[derive(Debug, Clone, Copy)]
+pub struct Expectation {
+    pub dtype: DType,
+    pub accuracy: Accuracy,
+    pub scale: Scale,
+    pub magnitude: Magnitude,
+}
+
+impl Expectation {
+    /// The bounds on usual inputs.
+    pub fn accurate(&self, shortcuts: Shortcuts) -> Bounds {
+        if self.accuracy.exactness == Exactness::Always {
+            return Bounds {
+                rounds_reference: true,
+                relative: 0.0,
+                absolute: 0.0,
+                rms: None,
+                drift: None,
+            };
+        }
+        let noise = self.noise_around_sums(shortcuts) + self.noise_of_sums(shortcuts);
+        let (roundoff, spacing) = (self.dtype.roundoff(), self.dtype.least_positive());
+        Bounds {
+            rounds_reference: false,
+            relative: 2.0 * roundoff,
+            absolute: 2.0 * noise * self.reach() + spacing / 2.0,
+            rms: Some((roundoff + noise) * self.size() + spacing / 2.0),
+            drift: None,
+        }
+    }
+
+    /// The bounds on exact inputs. Where `sums_may_round`, each sum need only round to the right one.
+    pub fn right(&self, shortcuts: Shortcuts, sums_may_round: bool) -> Bounds {
+        let (relative, absolute) = match self.accuracy.exactness {
+            Exactness::Near => {
+                let of_sums = if sums_may_round { UNDER_HALF * self.scale.slope } else { 0.0 };
+                let around = 2.0 * self.noise_around_sums(shortcuts) * self.reach();
+                (2.0 * self.dtype.roundoff(), of_sums + around + self.dtype.least_positive())
+            }
+            _ => (0.0, UNDER_HALF),
+        };
+        Bounds { rounds_reference: true, relative, absolute, rms: None, drift: Some(MOST_DRIFT) }
+    }
+
+    fn size(&self) -> f64 {
+        self.magnitude.rms.max(self.scale.uncancelled)
+    }
+
+    fn reach(&self) -> f64 {
+        self.magnitude.peak.max(3.0 * self.size())
+    }
+
+    fn math_roundoff(&self) -> f64 {
+        if self.accuracy.operands == DType::F64 { DType::F64 } else { DType::F32 }.roundoff()
+    }
+
+    /// The relative error of all but the sums.
+    fn noise_around_sums(&self, shortcuts: Shortcuts) -> f64 {
+        let Accuracy { operands, intermediate_error, .. } = self.accuracy;
+        // 8-bit workloads keep their intermediates in f32.
+        let stored = if operands.bytes() == 1 { DType::F32 } else { operands };
+        let of_chain = 0.6 * f64::from(shortcuts.roundings) * stored.roundoff();
+        8.0 * self.math_roundoff() + intermediate_error + of_chain
+    }
+
+    fn noise_of_sums(&self, shortcuts: Shortcuts) -> f64 {
+        let (terms, operands) = (self.accuracy.terms as f64, self.accuracy.operands);
+        let (math, narrow) = (self.math_roundoff(), operands.roundoff());
+        let on_tensor_cores = shortcuts.tensor_cores || operands.bytes() <= 2;
+        let sources = [
+            (true, 2.0 * math * terms.sqrt()),
+            // Tensor cores truncate as they add, so their error grows in a straight line.
+            (on_tensor_cores, (math * terms / 16.0).min(MOST_TRUNCATION)),
+            (operands == DType::F8, power_of_two(-13) * terms.sqrt()),
+            (shortcuts.tensor_cores && operands == DType::F32, 1.5e-3),
+            (shortcuts.transform, (16.0 * narrow).clamp(1024.0 * math, 1.0 / 16.0)),
+            (
+                shortcuts.narrow_sums && operands.bytes() > 1,
+                (2.0 + (terms / 4.0).sqrt()).min(48.0) * narrow,
+            ),
+        ];
+        sources.iter().filter(|(applies, _)| *applies && terms > 0.0).map(|(_, noise)| noise).sum()
+    }
+}
+
+impl Bounds {
+    /// Whether a result of zeros would fail against a reference of this magnitude.
+    pub fn rule_out_zeros(&self, Magnitude { peak, .. }: Magnitude, dtype: DType) -> bool {
+        let peak = if self.rounds_reference { dtype.round(peak) } else { peak };
+        peak * (1.0 - self.relative) > self.absolute
+    }
+}

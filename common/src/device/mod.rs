@@ -1,0 +1,7 @@
+//! Where a sample runs: on a GPU, on a device profile or on the host, and what may stand in the way.
+
+pub mod checkup;
+pub mod finding;
+pub mod install;
+pub mod machine;
+pub mod open;

@@ -1,0 +1,146 @@
+//! Tensors as NumPy files: C order, logical shape, no padded channels.
+
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::path::Path;
+
+use npyz::{AutoSerialize, Deserialize, NpyFile, Order, TypeChar, WriteOptions, WriterBuilder};
+
+use super::dims::{Storage, coordinates};
+use super::dtype::DType;
+use super::float::HALF;
+
+/// Writes one tensor. NumPy has no bf16 or f8, so they become f32.
+pub fn write(path: &Path, storage: &Storage, values: &[f64]) -> Result<(), files::Error> {
+    fn encode<T: AutoSerialize>(
+        dims: &[u64],
+        values: &[f64],
+        convert: fn(f64) -> T,
+    ) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let mut writer =
+            WriteOptions::new().default_dtype().shape(dims).writer(&mut bytes).begin_nd()?;
+        writer.extend(values.iter().copied().map(convert))?;
+        writer.finish()?;
+        Ok(bytes)
+    }
+    let dims = &storage.dims;
+    let bytes = match storage.dtype {
+        DType::F64 => encode(dims, values, |value| value),
+        DType::F32 | DType::Bf16 | DType::F8 => encode(dims, values, |value| value as f32),
+        DType::F16 => encode(dims, values, |value| half::f16::from_bits(HALF.encode(value))),
+        DType::I8 => encode(dims, values, |value| value as i8),
+        DType::I32 => encode(dims, values, |value| value as i32),
+    };
+    files::write(path, bytes.map_err(|cause| files::Error::new(path, cause))?)
+}
+
+/// Reads one tensor, rounded to its type.
+pub fn read(path: &Path, storage: &Storage) -> Result<Vec<f64>, files::Error> {
+    read_rounded(path, storage).map_err(|cause| files::Error::new(path, cause))
+}
+
+fn read_rounded(path: &Path, Storage { dims, dtype, .. }: &Storage) -> io::Result<Vec<f64>> {
+    let file = NpyFile::new(BufReader::new(File::open(path)?))
+        .map_err(|cause| io::Error::other(format!("not an NPY file ({cause})")))?;
+    if file.shape() != dims {
+        let found = file.shape();
+        return Err(io::Error::other(format!("its shape is {found:?}, and must be {dims:?}")));
+    }
+    let is_fortran = file.order() == Order::Fortran;
+    let mut values = read_numbers(file)?;
+    if is_fortran {
+        let reversed: Vec<usize> = dims.iter().rev().map(|&size| size as usize).collect();
+        let array = ndarray::ArrayD::from_shape_vec(reversed, values).map_err(io::Error::other)?;
+        values = array.t().iter().copied().collect();
+    }
+    for (index, value) in values.iter_mut().enumerate() {
+        let rounded = dtype.round(*value);
+        // i8 and f8 saturate, which would hide a value that is far out of range.
+        let saturated = (rounded - *value).abs() > (dtype.roundoff() * value.abs()).max(0.5);
+        if !value.is_finite() || !rounded.is_finite() || saturated {
+            let at = coordinates(index as u64, dims).unwrap_or_default();
+            return Err(io::Error::other(format!(
+                "the value {value} at {at:?} is not a finite {dtype}"
+            )));
+        }
+        *value = rounded;
+    }
+    Ok(values)
+}
+
+fn read_numbers(file: NpyFile<impl io::Read>) -> io::Result<Vec<f64>> {
+    fn all<T: Deserialize>(
+        file: NpyFile<impl io::Read>,
+        convert: fn(T) -> f64,
+    ) -> io::Result<Vec<f64>> {
+        let values = file.data::<T>().map_err(io::Error::other)?.map(|value| value.map(convert));
+        values
+            .collect::<io::Result<_>>()
+            .map_err(|cause| io::Error::other(format!("it is cut short ({cause})")))
+    }
+    let kind = match file.dtype() {
+        npyz::DType::Plain(plain) => Some((plain.type_char(), plain.size_field())),
+        _ => None,
+    };
+    match kind {
+        Some((TypeChar::Float, 8)) => all::<f64>(file, f64::from),
+        Some((TypeChar::Float, 4)) => all::<f32>(file, f64::from),
+        Some((TypeChar::Float, 2)) => all::<half::f16>(file, f64::from),
+        Some((TypeChar::Int, 8)) => all::<i64>(file, |value| value as f64),
+        Some((TypeChar::Int, 4)) => all::<i32>(file, f64::from),
+        Some((TypeChar::Int, 2)) => all::<i16>(file, f64::from),
+        Some((TypeChar::Int, 1)) => all::<i8>(file, f64::from),
+        Some((TypeChar::Uint, 1)) => all::<u8>(file, f64::from),
+        _ => Err(io::Error::other(format!(
+            "its type is {}; the types read are float16 to float64, int8 to int64 and uint8",
+            file.dtype().descr()
+        ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::numbers::dims::Layout;
+
+    fn tensor(dtype: DType, dims: &[u64]) -> Storage {
+        Storage::new(dtype, Layout::Nhwc, dims)
+    }
+
+    #[test]
+    fn every_type_round_trips() {
+        let (folder, values) = (tempfile::tempdir().unwrap(), [1.0, -2.0, 3.0, 0.0, 5.0, 96.0]);
+        for &dtype in DType::ALL {
+            write(&folder.path().join("x.npy"), &tensor(dtype, &[2, 3]), &values).unwrap();
+            assert_eq!(
+                read(&folder.path().join("x.npy"), &tensor(dtype, &[2, 3])).unwrap(),
+                values
+            );
+        }
+    }
+
+    #[test]
+    fn fortran_order_is_read_as_the_same_array() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = File::create(folder.path().join("x.npy")).unwrap();
+        let options = WriteOptions::new().default_dtype().order(Order::Fortran).shape(&[2, 3]);
+        let mut writer = options.writer(file).begin_nd().unwrap();
+        writer.extend([1i32, 4, 2, 5, 3, 6]).unwrap();
+        writer.finish().unwrap();
+        let read = read(&folder.path().join("x.npy"), &tensor(DType::F32, &[2, 3])).unwrap();
+        assert_eq!(read, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    }
+
+    #[test]
+    fn a_wrong_shape_or_an_unrepresentable_value_is_named() {
+        let folder = tempfile::tempdir().unwrap();
+        write(&folder.path().join("x.npy"), &tensor(DType::F32, &[1, 2]), &[1.0, 7e4]).unwrap();
+        let error = |dtype, dims| {
+            read(&folder.path().join("x.npy"), &tensor(dtype, dims)).unwrap_err().cause
+        };
+        assert_eq!(error(DType::F32, &[2, 1]), "its shape is [1, 2], and must be [2, 1]");
+        assert_eq!(error(DType::F16, &[1, 2]), "the value 70000 at [0, 1] is not a finite f16");
+        assert_eq!(error(DType::I8, &[1, 2]), "the value 70000 at [0, 1] is not a finite i8");
+    }
+}

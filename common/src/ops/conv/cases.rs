@@ -1,0 +1,62 @@
+//! The convolutions that the smoke test runs.
+
+use itertools::iproduct;
+
+use crate::catalogue::Least;
+use crate::ops::family::{Case, Purpose};
+
+/// Each of an H100's SMs gets a dozen tiles. With three each, two cards differed by 21%.
+const LOAD: &str = "--input 128,64,28,28 --filter 256,64,3,3 --pad 1";
+const SOAK: &str = "--input 32,1024,28,28 --filter 512,1024,3,3 --pad 1";
+
+/// Shapes that once gave a wrong result, a crash or a very slow plan, by their public bug report.
+const REPORTED: [(&str, &str); 7] = [
+    ("xla-49123", "--input 1,4,3,3 --filter 4,2,1,1 --dtype i8 --layout nhwc"),
+    (
+        "dreamerv3-19",
+        "--op wgrad --input 1280,3,64,64 --filter 48,3,4,4 --pad 1 --stride 2 --dtype f16 --layout nhwc",
+    ),
+    (
+        "pytorch-40275",
+        "--input 1,8,5,7,13 --filter 8,8,3,1,1 --pad 1,0,0 --dtype f16 --layout nchw",
+    ),
+    (
+        "onnxruntime-26274",
+        "--input 1,32,416,416 --filter 64,32,3,3 --pad 1 --post-pad 0 --stride 2 --dtype f32 --layout nchw",
+    ),
+    ("equinox-1166", "--op wgrad --input 512,2,502 --filter 1,2,10 --dtype f32 --layout nchw"),
+    (
+        "pytorch-41382",
+        "--op dgrad --input 1,32,80000 --filter 64,32,4 --pad 1 --stride 2 --dtype f32 --layout nchw",
+    ),
+    (
+        "pytorch-34977",
+        "--op wgrad --input 100,2048,14,14 --filter 2048,64,3,3 --pad 1 --stride 2 --dtype f16 --layout nhwc",
+    ),
+];
+
+pub fn cases() -> Vec<Case> {
+    let case = |name: &str, flags: &str, purpose, least| Case {
+        name: name.into(),
+        flags: flags.into(),
+        purpose,
+        least,
+    };
+    let any = Least::ANY;
+    let types = [("f64", any), ("f32", any), ("f16", any), ("bf16", any.on_arch(80))];
+    let floats = iproduct!(["fprop", "dgrad", "wgrad"], types, ["nchw", "nhwc"]);
+    let int8 = ["nhwc", "nchw4", "nchw32"].map(|layout| ("fprop", ("i8", any), layout));
+    let fp8 = ("fprop", ("f8", Least::COMPILING.on_arch(89)), "nhwc");
+    let sweeps = floats.chain(int8).chain([fp8]).map(|(op, (dtype, least), layout)| {
+        let flags = format!("--op {op} --dtype {dtype} --layout {layout}");
+        case(&format!("sweep-{op}-{dtype}-{layout}"), &flags, Purpose::Sweep, Some(least))
+    });
+    // cuDNN may refuse these outright, which is how it fixed some of them.
+    let reported = REPORTED
+        .map(|(report, flags)| case(&format!("reported-{report}"), flags, Purpose::Sweep, None));
+    let (load, soak) = (
+        case("load", LOAD, Purpose::Load, Some(any)),
+        case("soak", SOAK, Purpose::Soak, Some(any)),
+    );
+    [load].into_iter().chain(sweeps).chain(reported).chain([soak]).collect()
+}

@@ -1,0 +1,135 @@
+//! The table of plans that ends a lesson.
+
+use std::collections::BTreeSet;
+
+use cudnn::PlanTag;
+use itertools::Itertools;
+use serde_json::json;
+
+use super::json::{PlanRow, Section};
+use super::output;
+use super::status::Outcome;
+use crate::ops::workload::Work;
+use crate::say;
+
+const BEST_FEW: usize = 6;
+
+/// Letters for the notes that matter most. The JSON has every note.
+const NOTES: [(&str, &str); 8] = [
+    ("T", "TENSOR_CORE"),
+    ("D", "DOWN_CONVERT_INPUTS"),
+    ("R", "REDUCED_PRECISION_REDUCTION"),
+    ("N", "NONDETERMINISTIC"),
+    ("W", "WINOGRAD"),
+    ("F", "FFT"),
+    ("C", "RUNTIME_COMPILATION"),
+    ("O", "REQUIRES_FILTER_INT8x32_REORDER"),
+];
+
+fn letters(notes: &[String]) -> String {
+    NOTES
+        .iter()
+        .filter(|(_, name)| notes.iter().any(|note| note == name))
+        .map(|(letter, _)| *letter)
+        .collect()
+}
+
+/// Prints what the letters for these notes mean.
+fn legend<'a>(notes: impl IntoIterator<Item = &'a String>) {
+    let used: BTreeSet<&str> = notes.into_iter().map(String::as_str).collect();
+    let entries = NOTES
+        .iter()
+        .filter(|(_, name)| used.contains(name))
+        .map(|(letter, name)| format!("{letter} {name}"));
+    for line in entries.collect_vec().chunks(4) {
+        say!("notes    {}", line.join(", "));
+    }
+}
+
+/// A tag without its operations, which a table of one graph's plans need not repeat.
+pub fn short(tag: &PlanTag) -> String {
+    tag.to_string()[tag.operations.len() + 1..].to_owned()
+}
+
+/// Prints faults, then the fastest plans, then the rest in the order offered.
+pub fn print(section: &Section, work: Work, all: bool) {
+    if section.plans.is_empty() {
+        return;
+    }
+    let is_chosen = |row: &PlanRow| section.chosen.as_ref() == Some(&row.tag);
+    let time = |row: &PlanRow| row.time_us.unwrap_or(f64::INFINITY);
+    let ranked =
+        section.plans.iter().zip(1..).sorted_by(|(a, _), (b, _)| {
+            a.outcome.cmp(&b.outcome).then(time(a).total_cmp(&time(b)))
+        });
+    let is_shown = |place: usize, row: &PlanRow| {
+        all || place < BEST_FEW || is_chosen(row) || row.outcome.is_fault()
+    };
+    let shown = ranked
+        .enumerate()
+        .filter(|(place, (row, _))| is_shown(*place, row))
+        .map(|(_, row)| row)
+        .collect_vec();
+
+    let one_graph = section.plans.iter().map(|row| &row.tag.operations).all_equal();
+    let was_run = shown.iter().any(|(row, _)| row.rel_error.is_some());
+    let rate = format!(">{}", work.unit());
+    let headings = [">#", "plan", "notes", ">workspace", "outcome", ">µs", &rate, ">error"];
+    let columns = if was_run { headings.len() } else { 5 };
+    let cells = |&(row, offered): &(&PlanRow, i32)| {
+        let cells = [
+            format!("{}{offered}", if is_chosen(row) { "*" } else { "" }),
+            if one_graph { short(&row.tag) } else { row.tag.to_string() },
+            letters(&row.notes),
+            row.workspace_bytes.map_or("-".into(), output::bytes),
+            if row.imprecise { "imprecise".into() } else { row.outcome.to_string() },
+            output::figure(row.time_us)
+                + &row
+                    .time_spread
+                    .map_or(String::new(), |spread| format!("±{:.0}%", spread * 100.0)),
+            output::figure(row.time_us.filter(|_| one_graph).map(|micros| work.rate(micros))),
+            output::error(row.rel_error),
+        ];
+        cells.into_iter().take(columns)
+    };
+    output::table(&headings[..columns], shown.iter().map(cells));
+    legend(shown.iter().flat_map(|(row, _)| &row.notes));
+    let is_explained = |row: &PlanRow| !row.outcome.is_fault() && row.outcome != Outcome::Offered;
+    for (row, offered) in shown.iter().filter(|(row, _)| is_explained(row)) {
+        row.reason.iter().for_each(|reason| say!("#{offered:<7} {reason}"));
+    }
+    if section.plans.iter().any(|row| row.outcome == Outcome::Offered) {
+        say!("offered  means that cuDNN accepts it, and would compile it if there were a GPU");
+    }
+
+    let counts = section.plans.iter().map(|row| row.outcome).sorted().dedup_with_count();
+    let hint = if shown.len() < section.plans.len() { "; --all shows each" } else { "" };
+    say!(
+        "plans    {}; # is the order offered{hint}",
+        counts.map(|(count, outcome)| format!("{count} {outcome}")).join(", ")
+    );
+    if let Some(tag) = &section.chosen {
+        say!("chosen   {tag}");
+    }
+}
+
+/// An engine with its notes and knob ranges, for a report.
+pub fn engine_json(engine: &cudnn::Engine) -> serde_json::Value {
+    let knob = |&cudnn::Knob { kind, min, max, step, .. }: &cudnn::Knob| json!({"name": kind.to_string(), "number": kind.0, "min": min, "max": max, "step": step});
+    let knobs = engine.knobs().iter().map(knob).collect_vec();
+    json!({"engine": engine.index(), "notes": engine.notes().names(), "knobs": knobs})
+}
+
+/// Prints engines with their notes and knob ranges, and returns them as JSON.
+pub fn engine_table(engines: &[cudnn::Engine]) -> Vec<serde_json::Value> {
+    let rows = engines.iter().map(|engine| {
+        [
+            engine.index().to_string(),
+            letters(&engine.notes().names()),
+            engine.knobs().iter().join(" "),
+        ]
+    });
+    output::table(&[">engine", "notes", "knobs, as NAME(number)=least..greatest/step"], rows);
+    legend(&engines.iter().flat_map(|engine| engine.notes().names()).collect_vec());
+    engines.iter().map(engine_json).collect()
+}

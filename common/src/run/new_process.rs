@@ -1,0 +1,58 @@
+//! Running a lesson's own command again in another process, and keeping its result.
+
+use std::ffi::OsStr;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use super::lesson::Lesson;
+use crate::child::{self, Finished};
+use crate::report::json::{Comparison, Report, Section};
+use crate::report::output;
+use crate::report::status::Status;
+
+const TIME_LIMIT: Duration = Duration::from_secs(1800);
+
+impl Lesson {
+    /// Runs this command again with more arguments, and keeps its result as a comparison.
+    pub fn compare_in_new_process(&self, name: &str, more: &[&OsStr]) -> Result<Section> {
+        keep_result(self, name, run(same_command(self, more)?)?)
+    }
+}
+
+pub fn same_command(lesson: &Lesson, more: &[&OsStr]) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1)).args(more);
+    command.arg("--json").arg("--cudnn").arg(lesson.target().cudnn().folder());
+    Ok(command)
+}
+
+pub fn keep_result(lesson: &Lesson, name: &str, finished: Finished) -> Result<Section> {
+    if lesson.flags().trace {
+        output::aside(&finished.stderr);
+    }
+    let Ok(theirs) = serde_json::from_str::<Report>(&finished.stdout) else {
+        bail!("the process for {name:?} {}: {}", finished.ending, finished.stderr);
+    };
+    let Report { status, reason, main, rows, verified, warnings, mut findings, .. } = theirs;
+    lesson.sheet.report(|report| {
+        report.comparisons.push(Comparison {
+            name: name.to_owned(),
+            reason: reason.clone(),
+            section: main.clone(),
+        });
+        report.rows.extend(rows);
+        report.warnings.extend(warnings);
+        report.verified += verified;
+    });
+    if let Some(finding) = findings.pop().filter(|_| status == Status::Unavailable) {
+        bail!(finding);
+    }
+    ensure!(status.code() == 0, "the process for {name:?}: {}", reason.unwrap_or_default());
+    Ok(main)
+}
+
+pub fn run(mut command: Command) -> std::io::Result<Finished> {
+    child::run(&mut command, TIME_LIMIT)
+}

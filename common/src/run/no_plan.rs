@@ -1,0 +1,61 @@
+//! Saying why a graph has no plan, and what would have one.
+
+use std::sync::Arc;
+
+use cudnn::{Candidates, Graph, GraphBuilder, Heuristic, PlanFilter, Rejection, Target};
+use itertools::Itertools;
+
+use super::stop::Stop;
+use crate::ops::workload::Workload;
+
+pub const USUAL_HEURISTICS: [Heuristic; 2] = [Heuristic::A, Heuristic::Fallback];
+const REJECTIONS_SHOWN: usize = 2;
+
+pub fn why(graph: &Graph, candidates: &Candidates) -> Stop {
+    let rejections =
+        candidates.0.iter().filter_map(|candidate| candidate.plan.as_ref().err()).collect_vec();
+    let needed = rejections.iter().filter_map(|rejection| match rejection {
+        Rejection::Workspace { needed, .. } => Some(*needed),
+        _ => None,
+    });
+    if let Some(least) = needed.min() {
+        return Stop::Skipped(format!(
+            "every plan needs more workspace than allowed; --max-workspace {least} admits one"
+        ));
+    }
+    let (tag, count) = (graph.tag(), rejections.len());
+    if let Some(ours) = rejections
+        .iter()
+        .find(|rejection| matches!(rejection, Rejection::Filtered(_) | Rejection::Blocked(_)))
+    {
+        return Stop::NoPlan(format!(
+            "no plan for {tag} gets past the filters and errata ({count} tried; one: {ours}); relax those"
+        ));
+    }
+    let reasons = match (rejections.is_empty(), graph.refusals()) {
+        (true, Ok(refusals)) => refusals.to_string(),
+        (true, Err(error)) => error.to_string(),
+        (false, _) => rejections.iter().take(REJECTIONS_SHOWN).join("\n"),
+    };
+    let reasons = reasons.lines().map(|line| format!("\n  {line}")).join("");
+    Stop::NoPlan(format!("cuDNN has no plan for this {tag} on {}:{reasons}", graph.target().name()))
+}
+
+/// A sentence that names the first of these workloads whose every graph has a plan.
+pub fn nearest(
+    neighbours: impl IntoIterator<Item = (Arc<dyn Workload>, Vec<GraphBuilder>)>,
+    target: &Target,
+    filter: &PlanFilter,
+) -> String {
+    let has_plan = |graph: &GraphBuilder| {
+        let configs = graph.build(target).and_then(|graph| graph.heuristics(&USUAL_HEURISTICS));
+        configs.is_ok_and(|configs| filter.build_first(&configs).first_accepted().is_some())
+    };
+    match neighbours
+        .into_iter()
+        .find(|(_, graphs)| !graphs.is_empty() && graphs.iter().all(has_plan))
+    {
+        Some((other, _)) => format!("The nearest problem with a plan is: {}", other.flags()),
+        None => "No similar problem has a plan either; another GPU or cuDNN may.".to_owned(),
+    }
+}

@@ -1,0 +1,78 @@
+//! Each reference's gradients against finite differences of its own forward pass.
+
+use common::check::inputs::{self, Fill, Kind};
+use common::ops::causal::{BackToBack, Causal};
+use common::ops::conv::{Network, Problem};
+use common::ops::family::Family;
+use common::ops::tensor::Tensors;
+use common::ops::workload::{Precision, Workload};
+
+/// Tests each (input, gradient) pair against central differences of `loss(inputs, outputs)`.
+fn assert_gradients(
+    workload: &dyn Workload,
+    pairs: &[(&'static str, &str)],
+    loss: impl Fn(&Tensors, &Tensors) -> f64,
+) {
+    let inputs = inputs::generate(workload, 5, Kind::Usual(Fill::Normal));
+    let outputs = workload.compute(&inputs, Precision::Reference);
+    for (input, gradient) in pairs {
+        for (index, expected) in outputs[gradient].iter().enumerate() {
+            let [above, below] = [1e-6, -1e-6].map(|step| {
+                let mut moved = inputs.clone();
+                moved.get_mut(input).unwrap()[index] += step;
+                loss(&moved, &workload.compute(&moved, Precision::Reference))
+            });
+            let slope = (above - below) / 2e-6;
+            assert!(
+                (slope - expected).abs() < 1e-6 * (1.0 + expected.abs()),
+                "{}: {gradient}[{index}] is {expected}, against {slope}",
+                workload.flags()
+            );
+        }
+    }
+}
+
+/// The loss whose gradient at `output` is the input `weights`.
+fn weighted(output: &'static str, weights: &'static str) -> impl Fn(&Tensors, &Tensors) -> f64 {
+    move |inputs, outputs| outputs[output].iter().zip(&inputs[weights]).map(|(a, b)| a * b).sum()
+}
+
+#[test]
+fn of_the_training_step() {
+    let first = Problem::parse("--input 2,2,5,4 --filter 3,2,2,2 --dtype f64").unwrap();
+    let network = Network::new(first).unwrap();
+    let loss = |_: &Tensors, outputs: &Tensors| {
+        outputs["dy"].iter().map(|dy| dy * dy).sum::<f64>() / network.loss_scale / 2.0
+    };
+    assert_gradients(&network, &[("w1", "dw1"), ("w2", "dw2")], loss);
+}
+
+#[test]
+fn of_causal_conv1d_and_the_back_to_back_block() {
+    let sequence = "--batch 2 --dim 3 --seq-len 5 --dtype f32";
+    for (width, activation) in [(3, "identity"), (4, "silu"), (7, "silu")] {
+        let flags = format!("{sequence} --width {width} --activation {activation}");
+        let pairs = [("x", "dx"), ("w", "dw"), ("b", "db")];
+        assert_gradients(&Causal::parse(&flags).unwrap(), &pairs, weighted("y", "dy"));
+
+        let flags = format!("{sequence} --proj-width 2 --mixer-width {width}");
+        let pairs =
+            [("x", "dx"), ("w_proj", "dw_proj"), ("w_mixer", "dw_mixer"), ("skip", "dskip")];
+        assert_gradients(&BackToBack::parse(&flags).unwrap(), &pairs, weighted("y_gated", "dy"));
+    }
+}
+
+#[test]
+fn the_last_causal_tap_meets_the_present() {
+    let flags = "--batch 1 --dim 1 --seq-len 3 --dtype f32 --width 2 --activation identity";
+    let inputs = [
+        ("x", vec![1.0, 2.0, 3.0]),
+        ("w", vec![10.0, 1.0]),
+        ("b", vec![0.5]),
+        ("dy", vec![0.0; 3]),
+    ];
+    for precision in [Precision::Reference, Precision::Working] {
+        let outputs = Causal::parse(flags).unwrap().compute(&inputs.clone().into(), precision);
+        assert_eq!(outputs["y"], [1.5, 12.5, 23.5]);
+    }
+}

@@ -1,0 +1,137 @@
+//! Results that are easy to judge wrongly, in either direction.
+
+use std::sync::Arc;
+
+use common::check::bounds::Shortcuts;
+use common::check::trial::Trial;
+use common::check::verdict::Verdict;
+use common::numbers::dtype::DType;
+use common::ops::conv::{Fused, Network, Problem};
+use common::ops::family::Family;
+use common::ops::tensor::Tensors;
+use common::ops::workload::{Precision, Workload};
+
+use crate::checker;
+
+const SMALL: &str = "--input 2,8,9,9 --filter 4,8,3,3";
+const LONG_WGRAD: &str = "--input 32,4,56,56 --filter 4,4,3,3 --pad 1 --op wgrad --dtype bf16";
+const NARROW: Shortcuts =
+    Shortcuts { tensor_cores: true, transform: false, narrow_sums: true, roundings: 0 };
+
+fn conv(flags: &str) -> Problem {
+    Problem::parse(flags).unwrap()
+}
+
+/// Checks a run that computes rightly from changed inputs, and then changes its outputs.
+fn verdict(
+    workload: impl Workload + 'static,
+    shortcuts: Shortcuts,
+    before: impl Fn(&mut Tensors),
+    after: impl Fn(&Trial, &mut Tensors),
+) -> Verdict {
+    let checker = checker(Arc::new(workload));
+    let run = |trial: &Trial| {
+        let mut inputs = trial.inputs.clone();
+        before(&mut inputs);
+        let mut outputs =
+            Trial::new(checker.workload.clone(), inputs).compute(Precision::Reference);
+        after(trial, &mut outputs);
+        outputs
+    };
+    checker.check_on_host(shortcuts, run).unwrap()
+}
+
+fn each<'a>(tensors: &'a mut Tensors, name: &str) -> std::slice::IterMut<'a, f64> {
+    tensors.get_mut(name).unwrap().iter_mut()
+}
+
+#[test]
+fn one_wrong_element_is_located() {
+    let wrong = |_: &Trial, outputs: &mut Tensors| *each(outputs, "y").nth(50).unwrap() += 9.0;
+    let fault = verdict(conv(SMALL), Shortcuts::default(), |_| (), wrong).fault.unwrap();
+    assert!(fault.starts_with("1 of 392 elements of y are wrong\n  y[0,1,0,1] is "), "{fault}");
+}
+
+#[test]
+fn a_bf16_training_step_must_update_its_weights() {
+    let network = Network::new(conv("--input 8,32,28,28 --filter 32,32,3,3 --pad 1 --dtype bf16"));
+    let keep = |trial: &Trial, outputs: &mut Tensors| {
+        outputs.insert("w1_next", trial.inputs["w1"].clone());
+    };
+    assert!(verdict(network.unwrap(), NARROW, |_| (), keep).fault.unwrap().contains("w1_next"));
+}
+
+#[test]
+fn a_long_bf16_wgrad_may_neither_shrink_nor_drop_two_rows() {
+    let shrink = |_: &Trial, outputs: &mut Tensors| each(outputs, "w").for_each(|dw| *dw *= 0.85);
+    assert!(!verdict(conv(LONG_WGRAD), NARROW, |_| (), shrink).passed());
+    let drop_rows = |inputs: &mut Tensors| {
+        let last_image = each(inputs, "y").skip(31 * 4 * 56 * 56).enumerate();
+        last_image.filter(|(at, _)| at / 56 % 56 >= 54).for_each(|(_, dy)| *dy = 0.0);
+    };
+    assert!(!verdict(conv(LONG_WGRAD), NARROW, drop_rows, |_, _| ()).passed());
+}
+
+#[test]
+fn undeclared_narrow_sums_are_right_and_imprecise() {
+    let problem = conv("--input 64,2,16,16 --filter 2,2,3,3 --op wgrad --dtype f16");
+    let checker = checker(Arc::new(problem.clone()));
+    let image = conv("--input 1,2,16,16 --filter 2,2,3,3 --op wgrad --dtype f16");
+    let image_by_image = |trial: &Trial| {
+        let mut dw = vec![0.0; 36];
+        for (x, dy) in trial.inputs["x"].chunks(512).zip(trial.inputs["y"].chunks(392)) {
+            let inputs = [("x", x.to_vec()), ("y", dy.to_vec())].into();
+            let part = &image.compute(&inputs, Precision::Reference)["w"];
+            dw.iter_mut().zip(part).for_each(|(sum, part)| *sum = DType::F16.round(*sum + part));
+        }
+        Tensors::from([("w", dw)])
+    };
+    let undeclared = checker.check_on_host(Shortcuts::default(), image_by_image).unwrap();
+    assert!(undeclared.passed() && undeclared.imprecision.is_some(), "{undeclared:?}");
+    let declared = checker.check_on_host(NARROW, image_by_image).unwrap();
+    assert!(declared.passed() && declared.imprecision.is_none(), "{declared:?}");
+}
+
+#[test]
+fn tf32_passes_only_where_it_is_declared() {
+    let to_tf32 = |inputs: &mut Tensors| {
+        inputs.values_mut().flatten().for_each(|value| *value = DType::F16.round(*value))
+    };
+    let check = |tensor_cores| {
+        let shortcuts = Shortcuts { tensor_cores, ..Shortcuts::default() };
+        verdict(conv(&format!("{SMALL} --dtype f32")), shortcuts, to_tf32, |_, _| ()).passed()
+    };
+    assert!(check(true) && !check(false));
+}
+
+#[test]
+fn a_filter_that_was_not_flipped_fails() {
+    let flip = |inputs: &mut Tensors| {
+        inputs.get_mut("w").unwrap().chunks_mut(9).for_each(<[f64]>::reverse)
+    };
+    let problem = conv(&format!("{SMALL} --mode convolution"));
+    assert!(!verdict(problem, NARROW, flip, |_, _| ()).passed());
+}
+
+#[test]
+fn an_infinity_in_the_reference_leaves_the_rest_checked() {
+    let overflowing = || {
+        let fused = Fused::new(conv(SMALL)).unwrap().like_y("z");
+        fused.formula(|t, at| if at("z") > 2.0 { f64::INFINITY } else { t }).unwrap()
+    };
+    assert!(verdict(overflowing(), Shortcuts::default(), |_| (), |_, _| ()).passed());
+    let spoil = |_: &Trial, outputs: &mut Tensors| {
+        if outputs["y"].iter().any(|y| y.is_infinite()) {
+            *each(outputs, "y").find(|y| y.is_finite()).unwrap() += 1.0;
+        }
+    };
+    assert!(!verdict(overflowing(), Shortcuts::default(), |_| (), spoil).passed());
+}
+
+#[test]
+fn a_check_that_could_not_fail_is_an_error() {
+    let zero = Fused::new(conv(SMALL)).unwrap().formula(|_, _| 0.0).unwrap();
+    let run = |trial: &Trial| trial.compute(Precision::Reference);
+    let error = checker(Arc::new(zero)).check_on_host(Shortcuts::default(), run).unwrap_err();
+    assert!(error.to_string().starts_with("no check of y could fail"), "{error}");
+}
