@@ -37,6 +37,9 @@ while (($#)); do
 done
 
 [[ $(uname -s) == Linux ]] || refuse "the samples run on Linux, and this is $(uname -s)" 3
+# The wheels for Arm are built for servers.
+[[ ! -e /etc/nv_tegra_release && $(uname -r) != *tegra* ]] ||
+    refuse "this is a Jetson, whose cuDNN comes with JetPack: sudo apt install nvidia-cudnn" 3
 python3 -m pip --version &>/dev/null ||
     refuse "this needs python3 with pip. On Debian or Ubuntu: apt install python3-pip" 3
 

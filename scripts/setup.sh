@@ -28,10 +28,10 @@ probe() {
 import json, sys
 report = json.load(sys.stdin)
 place = report["environment"]["kind"]
-errors = [finding["code"] for finding in report["findings"] if finding["severity"] == "error"]
+errors = [finding for finding in report["findings"] if finding["severity"] == "error"]
 if place in (None, "host"):
-    of_cudnn = ("cudnn_", "cublaslt_", "driver_too_old")
-    place = "no_cudnn" if all(code.startswith(of_cudnn) for code in errors) else "broken_gpu"
+    mended = [e["code"].startswith("cudnn_") or "fetch_cudnn.sh" in e["fix"] for e in errors]
+    place = "no_cudnn" if all(mended) else "broken_gpu"
 print(place, report["environment"]["cudnn_path"] or "")' <<<"$report")
 }
 

@@ -7,10 +7,12 @@ if (($#)); then
     cat <<'END'
 Run every test that this machine allows, fetching cuDNN if none is usable. It takes no arguments.
 
-The tests of mixed and CUDA 12 installs run only when two more library folders are named:
+The tests of mixed, old and CUDA 12 installs run only when more library folders are named:
 
   export CUDNN_TEST_OLDER=$(scripts/fetch_cudnn.sh --cuda 13 --version 9.19.0.56 --dest /tmp/older)
   export CUDNN_TEST_CUDA12=$(scripts/fetch_cudnn.sh --cuda 12 --dest /tmp/cuda12)
+  export CUDNN_TEST_9_1=$(scripts/fetch_cudnn.sh --cuda 12 --version 9.1.0.70 --dest /tmp/9.1)
+  export CUDNN_TEST_9_10=$(scripts/fetch_cudnn.sh --cuda 12 --version 9.10.2.21 --dest /tmp/9.10)
   scripts/test.sh
 END
     [[ $1 == -h || $1 == --help ]] && exit
@@ -49,5 +51,8 @@ if [[ $place == gpu || -e /usr/local/cuda ]] || /sbin/ldconfig -p | grep -E 'cub
 fi
 if [[ -z ${CUDNN_TEST_OLDER:-} || -z ${CUDNN_TEST_CUDA12:-} ]]; then
     leave_out with_other_wheels "CUDNN_TEST_OLDER and CUDNN_TEST_CUDA12 are not set (see --help)"
+fi
+if [[ -z ${CUDNN_TEST_9_1:-} || -z ${CUDNN_TEST_9_10:-} ]]; then
+    leave_out with_old_wheels "CUDNN_TEST_9_1 and CUDNN_TEST_9_10 are not set (see --help)"
 fi
 cargo test --locked --workspace --no-fail-fast --tests -- --ignored "${skips[@]}"

@@ -16,8 +16,10 @@ impl Least {
     /// Every GPU and cuDNN that the samples support.
     pub const ANY: Least = Least { arch: 75, cudnn: Version(90000), unless: &[] };
     /// The same, for a graph that only run-time compiled engines take.
-    pub const COMPILING: Least =
-        Least { unless: &["nvrtc_missing", "compiled_engines_hidden"], ..Least::ANY };
+    pub const COMPILING: Least = Least {
+        unless: &["nvrtc_missing", "nvrtc_too_old", "compiled_engines_hidden"],
+        ..Least::ANY
+    };
 
     pub const fn on_arch(self, arch: u32) -> Least {
         Least { arch, ..self }

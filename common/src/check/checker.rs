@@ -3,7 +3,8 @@
 //! The first runs inputs on which rounding cannot matter, and so needs to know nothing of the engine.
 //! The second runs the user's inputs, against the bound that the plan's notes imply.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub struct Checker {
     pub tensors: Vec<TensorDef>,
     source: Source,
     trials: [OnceCell<Rc<Trial>>; 3],
+    cautions: RefCell<BTreeSet<String>>,
 }
 
 /// One output on its way through the check.
@@ -60,7 +62,13 @@ struct Subject<'a> {
 
 impl Checker {
     pub fn new(workload: Arc<dyn Workload>, source: Source) -> Checker {
-        Checker { tensors: workload.tensors(), workload, source, trials: Default::default() }
+        let (trials, cautions) = Default::default();
+        Checker { tensors: workload.tensors(), workload, source, trials, cautions }
+    }
+
+    /// Where the user's inputs, or their results so far, did not fit their types.
+    pub fn cautions(&self) -> Vec<String> {
+        self.cautions.borrow().iter().cloned().collect()
     }
 
     pub fn tensor(&self, name: &str) -> Result<&TensorDef> {
@@ -94,7 +102,11 @@ impl Checker {
             });
         }
         let wrong = self.is_it_right(&mut subjects, machine)?;
-        let mut verdict = how_accurate(&mut subjects, machine(self.given()?)?)?;
+        let ran = machine(self.given()?)?;
+        if self.source.load.is_some() {
+            subjects.iter().try_for_each(|subject| self.mind_range(subject.tensor, &*ran.0))?;
+        }
+        let mut verdict = how_accurate(&mut subjects, ran)?;
         verdict.fault =
             verdict.fault.or(wrong.map(|fault| format!("on inputs of −1, 0 and 1, {fault}")));
 
@@ -128,18 +140,16 @@ impl Checker {
         compute: impl Fn(&Trial) -> Tensors,
     ) -> Result<Verdict> {
         let outputs = self.tensors.iter().filter(|tensor| tensor.output.is_some());
-        let names: Vec<_> = outputs.map(|tensor| tensor.name).collect();
-        let with_shortcuts: Vec<_> = names.iter().map(|&name| (name, shortcuts)).collect();
+        let with_shortcuts: Vec<_> = outputs.map(|tensor| (tensor.name, shortcuts)).collect();
         self.check(&with_shortcuts, &|trial| {
-            let outputs = compute(trial);
-            Ok((Box::new(HostResults::new(trial, &names, |name| Ok(outputs[name].clone()))?), None))
+            Ok((Box::new(HostResults::new(trial, compute(trial))), None))
         })
     }
 
     /// The second part alone, for one output's values on the user's inputs. It allows narrow sums.
     pub fn judge(&self, name: &str, values: &[f64], shortcuts: Shortcuts) -> Result<Verdict> {
         let tensor = self.tensor(name)?;
-        let results = HostResults::new(self.given()?, &[tensor.name], |_| Ok(values.to_vec()))?;
+        let results = HostResults::new(self.given()?, [(tensor.name, values.to_vec())].into());
         let subject =
             Subject { tensor, shortcuts, is_right: true, is_transformed: false, is_tested: true };
         how_accurate(&mut [subject], (Box::new(results), None))
@@ -167,9 +177,39 @@ impl Checker {
             tensor.input.as_ref().is_some_and(|input| input.usual != Draw::Derived)
         };
         let read = |TensorDef { name, storage, .. }: &TensorDef| {
-            Ok((*name, npy::read(&folder.join(format!("{name}.npy")), storage)?))
+            let (values, lost) = npy::read(&folder.join(format!("{name}.npy")), storage)?;
+            let (dtype, count) = (storage.dtype, values.len());
+            // Any bell-shaped data has a few values that are too small for a narrow type.
+            let (how, harmless) = match dtype.roundoff() {
+                0.0 => ("have fractions, and were rounded", 0),
+                _ => ("are too small, and became zero", count / 100),
+            };
+            let caution = format!("{lost} of {count} values of {name} {how} in {dtype}");
+            self.cautions.borrow_mut().extend((lost > harmless).then_some(caution));
+            Ok((*name, values))
         };
         self.tensors.iter().filter(is_users).map(read).collect()
+    }
+
+    /// An element that overflows or vanishes agrees with its reference whatever went into it.
+    fn mind_range(&self, output: &TensorDef, results: &dyn Results) -> Result<()> {
+        let (name, dtype, count) = (output.name, output.storage.dtype, output.storage.elements());
+        let peak = results.magnitude(output)?.peak;
+        let overflows = |value: f64| (dtype.round(value) - value).abs() > 0.5 + value.abs() / 8.0;
+        let vanishes = |value: f64| value.abs() > f64::MIN_POSITIVE && dtype.round(value) == 0.0;
+        let (how, is_lost): (_, &dyn Fn(f64) -> bool) = if vanishes(peak) {
+            ("are too small for", &vanishes)
+        } else {
+            ("overflow", &overflows)
+        };
+        if is_lost(peak) {
+            let lost = results.trial().expected(name)?.0.iter().filter(|&&value| is_lost(value));
+            let lost = lost.count();
+            let caution =
+                format!("{lost} of {count} results in {name} {how} {dtype}, so they show little");
+            self.cautions.borrow_mut().insert(caution);
+        }
+        Ok(())
     }
 
     fn trial(&self, slot: usize, inputs: impl FnOnce() -> Result<Tensors>) -> Result<&Rc<Trial>> {

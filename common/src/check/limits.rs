@@ -2,14 +2,17 @@
 
 use anyhow::Result;
 use cudnn::Target;
-use sysinfo::{MemoryRefreshKind, System};
 
+use crate::device::host_memory::{self, Room};
 use crate::ops::workload::Workload;
 use crate::report::output::bytes;
 use crate::require;
 
 /// The user's inputs, and the exact ones.
 pub const USUAL_TRIALS: u64 = 2;
+
+/// For what each thread holds while it works, whatever the problem's size.
+const SLACK: u64 = 32 << 20;
 
 /// Refuses a workload whose tensors do not fit in a device's whole memory.
 pub fn require_on_device(workload: &dyn Workload, target: &Target) -> Result<()> {
@@ -29,14 +32,12 @@ pub fn require_on_host(workload: &dyn Workload, trials: u64) -> Result<()> {
     let copies = workload.tensors().into_iter().map(|tensor| {
         tensor.storage.elements().saturating_mul(8 * (trials + u64::from(tensor.output.is_some())))
     });
-    let needed = copies.fold(workload.bytes(), u64::saturating_add);
-    let mut system = System::new();
-    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    let available = system.available_memory().min(container);
+    let scratch = workload.scratch_values().saturating_mul(8).max(workload.bytes());
+    let needed = copies.fold(scratch, u64::saturating_add).saturating_add(SLACK);
+    let Room { bytes: available, limit } = host_memory::room();
     require!(
         needed <= available,
-        "{} needs {} of host memory for its data and reference, and {} is available",
+        "{} needs {} of host memory for its data and reference, and {limit} leaves {}",
         workload.flags(),
         bytes(needed),
         bytes(available)

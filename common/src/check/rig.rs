@@ -245,8 +245,10 @@ impl Rig {
             stray = stray.or((changed > 0).then_some(fault));
         }
         let Some(on_device) = self.device_results.borrow().get(&trial.id).cloned() else {
-            let names = outputs.iter().map(|output| output.name).collect_vec();
-            return Ok((Box::new(HostResults::new(trial, &names, |name| self.read(name))?), stray));
+            let names =
+                job.names().into_iter().chain(self.checker.workload.intermediates().to_vec());
+            let actual = self.read_all(&names.unique().collect_vec())?;
+            return Ok((Box::new(HostResults::new(trial, actual)), stray));
         };
         Ok((Box::new(on_device), stray))
     }

@@ -96,23 +96,17 @@ pub struct HostResults {
 }
 
 impl HostResults {
-    /// `read` gives an output of the run. It is asked for these, and for the intermediates.
-    pub fn new(
-        trial: &Rc<Trial>,
-        outputs: &[&'static str],
-        read: impl Fn(&str) -> Result<Vec<f64>>,
-    ) -> Result<HostResults> {
-        let (workload, named) =
-            (&trial.workload, |&name: &&'static str| anyhow::Ok((name, read(name)?)));
-        let trial = match workload.intermediates() {
+    /// `actual` has the outputs to check, and the workload's intermediates.
+    pub fn new(trial: &Rc<Trial>, actual: Tensors) -> HostResults {
+        let trial = match trial.workload.intermediates() {
             [] => trial.clone(),
             stored => {
                 let mut inputs = trial.inputs.clone();
-                inputs.extend(stored.iter().map(named).collect::<Result<Tensors>>()?);
-                Trial::new(workload.clone(), inputs)
+                inputs.extend(stored.iter().map(|&name| (name, actual[name].clone())));
+                Trial::new(trial.workload.clone(), inputs)
             }
         };
-        Ok(HostResults { trial, actual: outputs.iter().map(named).collect::<Result<_>>()? })
+        HostResults { trial, actual }
     }
 
     fn between(&self, values: &[f64], output: &TensorDef, bounds: Bounds) -> Result<Differences> {

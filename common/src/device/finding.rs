@@ -11,7 +11,7 @@ use gpu::DeviceInfo;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::machine;
+use super::{host_memory, machine, python};
 use crate::report::output;
 
 /// The oldest GPU that the samples support, and that cuDNN has supported since 9.11.
@@ -45,9 +45,24 @@ impl fmt::Display for Finding {
     }
 }
 
-const REINSTALL: &str = "Install one whole cuDNN 9 into an empty folder, for example with scripts/fetch_cudnn.sh, and pass that folder to --cudnn.";
+/// How to get back a whole cuDNN for the one in `folder`.
+fn reinstall(folder: &Path) -> String {
+    let afresh = "Install one whole cuDNN 9 into an empty folder, for example with scripts/fetch_cudnn.sh, and pass that folder to --cudnn.";
+    python::repair(folder).map_or(afresh.into(), |command| format!("Run: {command}"))
+}
 
 const NEWER: &str = "Run scripts/fetch_cudnn.sh for a newer cuDNN. The samples find it, unless --cudnn or CUDNN_PATH names another.";
+
+/// With more room than this, a memory limit is not why a library failed. CUDA reserves the most.
+const AMPLE_MEMORY: u64 = 64 << 30;
+
+/// Whether the loader ran out of room.
+fn is_unmapped(error: &impl fmt::Display) -> bool {
+    let text = error.to_string().to_lowercase();
+    ["failed to map segment", "cannot map zero-fill", "cannot allocate memory"]
+        .iter()
+        .any(|words| text.contains(words))
+}
 
 /// 13000 as 13.0.
 pub fn cuda_version(version: u32) -> String {
@@ -76,6 +91,10 @@ impl Finding {
                 .and_then(|driver| driver.version())
                 .is_ok_and(|version| version >= 12000)
         };
+        let is_starved = matches!(error, gpu::Error::Init(2)) || is_unmapped(error);
+        if let Some(finding) = Finding::memory_limit(error).filter(|_| is_starved) {
+            return finding;
+        }
         let code = match error {
             _ if error.is_driver_absent() => {
                 return Finding::driver_missing(error);
@@ -203,7 +222,41 @@ impl Finding {
         )
     }
 
+    /// A finding if a limit on memory was set, and may be the cause of `evidence`.
+    pub fn memory_limit(evidence: impl fmt::Display) -> Option<Finding> {
+        let room = host_memory::under_a_limit().filter(|room| room.bytes < AMPLE_MEMORY)?;
+        let message = format!("{} leaves too little memory ({evidence})", room.limit);
+        let fix =
+            "Lift that limit. cuDNN alone maps about 2 GiB, and CUDA works only without ulimit -v.";
+        Some(Finding::error("memory_limit", message, fix))
+    }
+
+    /// A finding if `folder` should hold a cuDNN, and that is gone or may not be read.
+    fn out_of_reach(Location { folder, .. }: &Location) -> Option<Finding> {
+        let front = folder.join("libcudnn.so.9");
+        let is_denied =
+            |error: std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied;
+        if fs::read_dir(folder).is_err_and(is_denied) || File::open(&front).is_err_and(is_denied) {
+            let message = format!("this user may not read {}", front.display());
+            let fix = "Have its owner run chmod a+rX on it and the folders above it, or fetch your own with scripts/fetch_cudnn.sh.";
+            return Some(Finding::error("no_permission", message, fix));
+        }
+        let message = match (front.exists(), front.read_link(), python::repair(folder)) {
+            (false, Ok(to), _) => {
+                format!("{} is a link to {}, which is gone", front.display(), to.display())
+            }
+            (false, _, Some(_)) => {
+                format!("{} is recorded as installed, and is gone", front.display())
+            }
+            _ => return None,
+        };
+        Some(Finding::error("cudnn_incomplete", message, &reinstall(folder)))
+    }
+
     pub fn cudnn_missing(searched: &[Location]) -> Finding {
+        if let Some(finding) = searched.iter().find_map(Finding::out_of_reach) {
+            return finding;
+        }
         let places = searched
             .iter()
             .map(|place| format!("\n  {} ({})", place.folder.display(), place.source))
@@ -220,6 +273,11 @@ impl Finding {
 
     /// Explains why the cuDNN at `location` did not open.
     pub fn of_install(error: &InstallError, location: &Location) -> Finding {
+        let starved = Finding::memory_limit(error).filter(|_| is_unmapped(error));
+        if let Some(finding) = starved.or_else(|| Finding::out_of_reach(location)) {
+            return finding;
+        }
+        let reinstall = &*reinstall(&location.folder);
         let (code, fix) = match error {
             InstallError::Missing(_) => {
                 return Finding::cudnn_missing(std::slice::from_ref(location));
@@ -239,8 +297,8 @@ impl Finding {
             }
             InstallError::GpuTooNew { .. } => ("arch_unsupported", NEWER),
             InstallError::NoProfiles { .. } => ("cudnn_too_old", NEWER),
-            InstallError::Incomplete(_) => ("cudnn_incomplete", REINSTALL),
-            InstallError::Mixed { .. } => ("cudnn_mixed", REINSTALL),
+            InstallError::Incomplete(_) => ("cudnn_incomplete", reinstall),
+            InstallError::Mixed { .. } => ("cudnn_mixed", reinstall),
             InstallError::AlreadyOpen(_) => {
                 ("cudnn_mixed", "Take the other cuDNN out of LD_PRELOAD.")
             }
@@ -252,18 +310,31 @@ impl Finding {
                 "dependency_missing",
                 "Install or repair the library named. libz.so.1 comes from the package zlib1g or zlib.",
             ),
-            _ => ("cudnn_corrupt", REINSTALL),
+            _ if error.to_string().contains("Permission denied") => {
+                ("no_permission", "Have its owner run chmod a+r on it.")
+            }
+            _ => ("cudnn_corrupt", reinstall),
         };
         Finding::error(code, error, fix)
     }
 
     /// For a child that died or hung while it loaded the cuDNN in `folder`.
     pub fn cudnn_crashed(folder: &Path, how: impl fmt::Display) -> Finding {
-        Finding::error(
-            "cudnn_corrupt",
-            format!("loading the cuDNN in {} {how}", folder.display()),
-            REINSTALL,
-        )
+        let message = format!("loading the cuDNN in {} {how}", folder.display());
+        let is_tight = host_memory::under_a_limit().is_some_and(|room| room.bytes < 4 << 30);
+        let starved = Finding::memory_limit(&message).filter(|_| is_tight);
+        starved.unwrap_or_else(|| Finding::error("cudnn_corrupt", message, &reinstall(folder)))
+    }
+
+    /// A warning if NVRTC, which knows these architectures, is older than a GPU.
+    pub fn nvrtc_too_old(known: &[u32], arch: u32) -> Option<Finding> {
+        let message = format!(
+            "NVRTC does not know sm_{arch}, so cuDNN's run-time compiled engines may fail. The samples' own kernels are compiled for an older GPU"
+        );
+        let fix =
+            "Upgrade NVRTC (pip: nvidia-cuda-nvrtc), or run scripts/fetch_cudnn.sh --cuda 13.";
+        let finding = Finding::error("nvrtc_too_old", message, fix);
+        (!known.contains(&arch)).then(|| finding.with_severity(Severity::Warning))
     }
 
     pub fn compiled_engines_hidden(cause: &str) -> Finding {
@@ -276,6 +347,11 @@ impl Finding {
     }
 
     pub fn nvrtc_missing(build: Build) -> Finding {
+        let is_tight = host_memory::under_a_limit().is_some_and(|room| room.bytes < 128 << 20);
+        if let Some(finding) = Finding::memory_limit("NVRTC cannot be loaded").filter(|_| is_tight)
+        {
+            return finding;
+        }
         let major = build.cuda_major();
         let message = format!(
             "libnvrtc.so.{major} cannot be loaded, so cuDNN offers no run-time compiled engine and most fusions have no plan"

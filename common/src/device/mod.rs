@@ -2,6 +2,8 @@
 
 pub mod checkup;
 pub mod finding;
+pub mod host_memory;
 pub mod install;
 pub mod machine;
 pub mod open;
+pub mod python;

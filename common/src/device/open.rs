@@ -6,7 +6,7 @@ use std::{fmt, thread};
 
 use anyhow::Result;
 use cudnn::{BundledProfile, DeviceProfile, Handle, Needs, Target};
-use gpu::{Driver, Gpu};
+use gpu::{Driver, Gpu, Nvrtc};
 use itertools::Itertools;
 
 use super::finding::{Finding, Severity};
@@ -101,9 +101,25 @@ pub fn open(device: &Device, cudnn: Option<&Path>) -> Result<Place> {
     }
 }
 
+/// Like [`open`], for a tool that has nothing to do on the host, and so must not advise it.
+pub fn open_target(device: &Device, cudnn: Option<&Path>) -> Result<Target> {
+    let place = open(device, cudnn).map_err(|error| match error.downcast::<Finding>() {
+        Ok(finding) => Finding { fix: finding.fix.replace(&way_out("host"), ""), ..finding }.into(),
+        Err(error) => error,
+    })?;
+    let no_cudnn = || {
+        let finding = install::choose(cudnn, Needs::profile(None)).location.err();
+        finding.unwrap_or_else(|| Finding::cudnn_missing(&[]))
+    };
+    Ok(place.target.ok_or_else(no_cudnn)?)
+}
+
+fn way_out(device: &str) -> String {
+    format!("\nUntil then, --device {device} works.")
+}
+
 fn with_way_out(finding: Finding, device: &str) -> anyhow::Error {
-    Finding { fix: format!("{} Until then, --device {device} works.", finding.fix), ..finding }
-        .into()
+    Finding { fix: finding.fix + &way_out(device), ..finding }.into()
 }
 
 fn open_profile(
@@ -169,8 +185,13 @@ fn place(device: Device, target: Target, passed_over: Vec<Finding>) -> Place {
         message: format!("passed over an install: {}", finding.message),
         ..finding.with_severity(Severity::Note)
     });
-    let no_nvrtc =
-        target.cudnn().nvrtc().is_none().then(|| Finding::nvrtc_missing(target.cudnn().build()));
+    let no_nvrtc = match target.cudnn().nvrtc() {
+        Some(nvrtc) => {
+            let known = Nvrtc::open(nvrtc).and_then(|nvrtc| nvrtc.archs());
+            known.ok().and_then(|known| Finding::nvrtc_too_old(&known, target.arch()))
+        }
+        None => Some(Finding::nvrtc_missing(target.cudnn().build())),
+    };
     Place {
         device,
         target: Some(target),

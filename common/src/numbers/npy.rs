@@ -35,12 +35,16 @@ pub fn write(path: &Path, storage: &Storage, values: &[f64]) -> Result<(), files
     files::write(path, bytes.map_err(|cause| files::Error::new(path, cause))?)
 }
 
-/// Reads one tensor, rounded to its type.
-pub fn read(path: &Path, storage: &Storage) -> Result<Vec<f64>, files::Error> {
+/// Reads one tensor, rounded to its type, and counts the values that lost their meaning to that:
+/// those that became zero, and in an integer type all that changed.
+pub fn read(path: &Path, storage: &Storage) -> Result<(Vec<f64>, usize), files::Error> {
     read_rounded(path, storage).map_err(|cause| files::Error::new(path, cause))
 }
 
-fn read_rounded(path: &Path, Storage { dims, dtype, .. }: &Storage) -> io::Result<Vec<f64>> {
+fn read_rounded(
+    path: &Path,
+    Storage { dims, dtype, .. }: &Storage,
+) -> io::Result<(Vec<f64>, usize)> {
     let file = NpyFile::new(BufReader::new(File::open(path)?))
         .map_err(|cause| io::Error::other(format!("not an NPY file ({cause})")))?;
     if file.shape() != dims {
@@ -54,6 +58,7 @@ fn read_rounded(path: &Path, Storage { dims, dtype, .. }: &Storage) -> io::Resul
         let array = ndarray::ArrayD::from_shape_vec(reversed, values).map_err(io::Error::other)?;
         values = array.t().iter().copied().collect();
     }
+    let mut lost = 0;
     for (index, value) in values.iter_mut().enumerate() {
         let rounded = dtype.round(*value);
         // i8 and f8 saturate, which would hide a value that is far out of range.
@@ -64,9 +69,10 @@ fn read_rounded(path: &Path, Storage { dims, dtype, .. }: &Storage) -> io::Resul
                 "the value {value} at {at:?} is not a finite {dtype}"
             )));
         }
+        lost += usize::from(rounded != *value && (rounded == 0.0 || dtype.roundoff() == 0.0));
         *value = rounded;
     }
-    Ok(values)
+    Ok((values, lost))
 }
 
 fn read_numbers(file: NpyFile<impl io::Read>) -> io::Result<Vec<f64>> {
@@ -115,7 +121,7 @@ mod tests {
             write(&folder.path().join("x.npy"), &tensor(dtype, &[2, 3]), &values).unwrap();
             assert_eq!(
                 read(&folder.path().join("x.npy"), &tensor(dtype, &[2, 3])).unwrap(),
-                values
+                (values.into(), 0)
             );
         }
     }
@@ -129,7 +135,7 @@ mod tests {
         writer.extend([1i32, 4, 2, 5, 3, 6]).unwrap();
         writer.finish().unwrap();
         let read = read(&folder.path().join("x.npy"), &tensor(DType::F32, &[2, 3])).unwrap();
-        assert_eq!(read, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+        assert_eq!(read.0, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
     }
 
     #[test]

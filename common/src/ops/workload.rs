@@ -113,6 +113,13 @@ pub trait Workload: Send + Sync {
         None
     }
 
+    /// The most f64 values that `compute` holds at once, besides its inputs and outputs.
+    fn scratch_values(&self) -> u64 {
+        let copies = if self.intermediates().is_empty() { 1 } else { 3 };
+        let values = self.tensors().into_iter().map(|tensor| tensor.storage.elements());
+        values.fold(0, u64::saturating_add).saturating_mul(copies)
+    }
+
     /// Bytes of device memory that its tensors take.
     fn bytes(&self) -> u64 {
         self.tensors().iter().map(|tensor| tensor.storage.bytes()).fold(0, u64::saturating_add)

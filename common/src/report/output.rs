@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use super::status::Status;
 const WIDTH: u16 = 100;
 
 static STDOUT_IS_JSON: AtomicBool = AtomicBool::new(false);
+static UNWRITTEN: Mutex<Option<io::Error>> = Mutex::new(None);
 static SILENT: AtomicBool = AtomicBool::new(false);
 
 /// Like `println!`, but on stderr under `--json`, and a closed pipe is no panic.
@@ -25,7 +27,11 @@ pub fn line(text: fmt::Arguments) {
     match (SILENT.load(Ordering::Relaxed), STDOUT_IS_JSON.load(Ordering::Relaxed)) {
         (true, _) => {}
         (_, true) => aside(text),
-        _ => drop(writeln!(io::stdout(), "{text}")),
+        _ => {
+            if let Some(error) = lost(writeln!(io::stdout(), "{text}")) {
+                UNWRITTEN.lock().unwrap().get_or_insert(error);
+            }
+        }
     }
 }
 
@@ -38,17 +44,25 @@ pub fn keep_stdout_for_json() {
     STDOUT_IS_JSON.store(true, Ordering::Relaxed);
 }
 
-/// Prints the run's one JSON object, if `--json` was given.
-pub fn json(report: &impl serde::Serialize) {
+/// Prints the run's one JSON object, if `--json` was given. It exits 2 if any output was lost.
+pub fn finish(report: &impl serde::Serialize) {
     if STDOUT_IS_JSON.load(Ordering::Relaxed) {
-        let written = writeln!(io::stdout(), "{}", serde_json::json!(report));
-        // A reader may stop reading, but a report lost to a full disk must not end well.
-        if let Some(error) = written.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
-        {
-            aside(format_args!("invalid: the report cannot be written to stdout: {error}"));
-            std::process::exit(Status::Invalid.code().into());
-        }
+        require_written(writeln!(io::stdout(), "{}", serde_json::json!(report)));
     }
+    require_written(UNWRITTEN.lock().unwrap().take().map_or(Ok(()), Err));
+}
+
+/// Exits 2 if this write to stdout failed.
+pub fn require_written(written: io::Result<()>) {
+    if let Some(error) = lost(written) {
+        aside(format_args!("invalid: the report cannot be written to stdout: {error}"));
+        std::process::exit(Status::Invalid.code().into());
+    }
+}
+
+/// A reader may stop reading, but a report lost to a full disk must not end well.
+fn lost(written: io::Result<()>) -> Option<io::Error> {
+    written.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
 }
 
 /// Runs `work` without printing.

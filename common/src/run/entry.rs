@@ -12,7 +12,7 @@ use itertools::Itertools;
 use super::flags::Flags;
 use super::lesson::{self, Lesson};
 use super::stop::{self, Stop};
-use super::{host, no_plan};
+use super::{arguments, host, no_plan};
 use crate::check::checker::Checker;
 use crate::check::limits;
 use crate::device::open::{self, Device, Place};
@@ -122,9 +122,13 @@ pub fn parse(name: &str, command: Command) -> Result<clap::ArgMatches, Invalid> 
         .version(env!("CARGO_PKG_VERSION"))
         .args_override_self(true)
         .max_term_width(100);
-    command.try_get_matches().map_err(|error| match error.use_stderr() {
-        true => Invalid(error.to_string().trim_start_matches("error: ").trim_end().to_owned()),
-        false => error.exit(),
+    let has_common_flags = command.get_groups().any(|group| group.get_id() == "Flags");
+    command.try_get_matches_from(arguments::settle(has_common_flags)?).map_err(|error| {
+        if !error.use_stderr() {
+            output::require_written(error.print());
+            std::process::exit(0);
+        }
+        Invalid(error.to_string().trim_start_matches("error: ").trim_end().to_owned())
     })
 }
 
@@ -183,6 +187,10 @@ fn attempt(request: Request, flags: Flags, report: &mut Report) -> Result<Status
     };
     let environment = Environment::of(place.target.as_ref());
     *report = Report { environment, findings: place.findings.clone(), ..sheet.finish() };
+    for caution in checker.cautions() {
+        output::aside(format_args!("warning: {caution}"));
+        report.warnings.push(caution);
+    }
     plan_table::print(&report.main, workload.work(), flags.all);
     report.imprecision().iter().for_each(|text| output::aside(format_args!("warning: {text}")));
 
@@ -320,6 +328,6 @@ fn conclude(mut report: Report, result: Result<Status>) -> ExitCode {
         Status::Skipped => say!("skipped: {reason}"),
         _ => output::aside(format_args!("{status}: {reason}")),
     }
-    output::json(&report);
+    output::finish(&report);
     status.into()
 }

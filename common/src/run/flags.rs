@@ -8,7 +8,9 @@ use bytesize::ByteSize;
 use clap::Args;
 use cudnn::errata::Errata;
 use cudnn::{NumericalNote, PlanFilter};
+use itertools::Itertools;
 
+use super::arguments;
 use crate::check::checker::Source;
 use crate::check::inputs::Fill;
 use crate::device::open::Device;
@@ -57,9 +59,9 @@ pub struct Flags {
     /// Leave out plans that need more workspace, such as 256MiB
     #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true, help_heading = "Plan filters")]
     pub max_workspace: Option<u64>,
-    /// Leave out the plans that this file blocks [default: CUDNN_ERRATA_JSON_FILE]
+    /// Leave out the plans that this file blocks. It may be repeated [default: CUDNN_ERRATA_JSON_FILE]
     #[arg(long, value_name = "FILE", help_heading = "Plan filters")]
-    pub errata: Option<PathBuf>,
+    pub errata: Vec<PathBuf>,
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
@@ -83,10 +85,16 @@ pub fn time_limit(text: &str) -> Result<Duration, &'static str> {
     Some(duration(text)?).filter(|time| !time.is_zero()).ok_or("nothing can run in no time")
 }
 
+/// The rules of all these files.
+pub fn read_errata(files: &[PathBuf]) -> Result<Errata> {
+    let rules = files.iter().map(|file| Errata::load(file).map(|errata| errata.rules));
+    Ok(Errata { rules: rules.flatten_ok().try_collect()? })
+}
+
 impl Flags {
-    pub fn errata_file(&self) -> Option<PathBuf> {
-        let named = std::env::var_os("CUDNN_ERRATA_JSON_FILE").filter(|file| !file.is_empty());
-        self.errata.clone().or(named.map(PathBuf::from))
+    pub fn errata_files(&self) -> Vec<PathBuf> {
+        let named = arguments::errata_from_variable().filter(|_| self.errata.is_empty());
+        self.errata.iter().cloned().chain(named).collect()
     }
 
     /// Where the inputs come from.
@@ -109,9 +117,6 @@ impl Flags {
         if let Some(bytes) = self.max_workspace {
             filter = filter.max_workspace(bytes);
         }
-        if let Some(file) = self.errata_file() {
-            filter = filter.with_errata(Errata::load(&file)?);
-        }
-        Ok(filter)
+        Ok(filter.with_errata(read_errata(&self.errata_files())?))
     }
 }

@@ -8,7 +8,7 @@ use crate::check::bounds::Shortcuts;
 use crate::check::checker::Checker;
 use crate::check::trial::Trial;
 use crate::numbers::dims::commas;
-use crate::ops::tensor::{TensorDef, Tensors};
+use crate::ops::tensor::TensorDef;
 use crate::ops::workload::Precision;
 use crate::report::output;
 use crate::report::sheet::Sheet;
@@ -16,11 +16,7 @@ use crate::say;
 
 pub fn compute(checker: &Checker, sheet: &Sheet, dump: Option<&Path>) -> Result<()> {
     sheet.report(|report| report.provider = Some("host".into()));
-    let given = checker.given()?;
-    let outputs = given.compute(Precision::Working);
-    let run = |trial: &Trial| -> Tensors {
-        if trial.id == given.id { outputs.clone() } else { trial.compute(Precision::Working) }
-    };
+    let run = |trial: &Trial| trial.compute(Precision::Working);
     let verdict = checker.check_on_host(Shortcuts::default(), run)?;
 
     let row = |TensorDef { name, storage, output, .. }: &TensorDef| {
@@ -37,7 +33,7 @@ pub fn compute(checker: &Checker, sheet: &Sheet, dump: Option<&Path>) -> Result<
     let headings = ["tensor", "role", "type", "sizes", "as described", "strides", ">memory"];
     output::table(&headings, checker.tensors.iter().map(row));
     sheet.section(|section| section.rel_error = Some(verdict.rel_error));
-    dump.iter().try_for_each(|folder| checker.dump(folder, &outputs))?;
+    dump.iter().try_for_each(|folder| checker.dump(folder, &run(checker.given()?)))?;
     ensure!(verdict.passed(), "{verdict}");
     say!(
         "The CPU computed the formula in these types, with a relative error of {} against f64.",

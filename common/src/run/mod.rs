@@ -1,5 +1,6 @@
 //! Running a sample: from its arguments, through its body, to its exit code.
 
+pub mod arguments;
 pub mod bench;
 pub mod entry;
 pub mod flags;

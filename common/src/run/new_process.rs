@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
+use super::arguments;
 use super::lesson::Lesson;
 use crate::child::{self, Finished};
 use crate::report::json::{Comparison, Report, Section};
@@ -23,7 +24,7 @@ impl Lesson {
 
 pub fn same_command(lesson: &Lesson, more: &[&OsStr]) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(std::env::args_os().skip(1)).args(more);
+    command.args(&arguments::words()[1..]).args(more);
     command.arg("--json").arg("--cudnn").arg(lesson.target().cudnn().folder());
     Ok(command)
 }

@@ -35,7 +35,7 @@ fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
 
     // The rules from --errata are already in this filter.
     let mut filter = lesson.filter().clone();
-    if lesson.flags().errata_file().is_none() {
+    if lesson.flags().errata_files().is_empty() {
         let candidates = filter.build_all(&configs);
         lesson.record(&graph, candidates.clone())?;
         let accepted = candidates.0.iter().filter(|candidate| candidate.is_accepted());

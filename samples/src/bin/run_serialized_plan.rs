@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use common::lesson::{Activation, Lesson, Sample, Stop, bytes, duration, say, scratch_folder};
 use common::ops::conv::{Fused, Step};
 use cudnn::{Candidate, Candidates, Graph, GraphBuilder, Heuristic, Plan, Pointwise, SavedPlan};
@@ -23,7 +24,7 @@ struct Args {
     #[arg(long, value_name = "FILE")]
     save_plan: Option<PathBuf>,
     /// Only load this plan and execute it
-    #[arg(long, value_name = "FILE", value_parser = |file: &str| SavedPlan::read(file.as_ref()))]
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(|file| SavedPlan::read(&file)))]
     load_plan: Option<SavedPlan>,
 }
 

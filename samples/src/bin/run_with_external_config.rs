@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use common::lesson::{Lesson, Sample, Stop, require, say};
 use common::ops::conv::Problem;
 use cudnn::{
@@ -27,7 +28,7 @@ struct Args {
     #[arg(long, value_name = "TAG", conflicts_with = "config")]
     plan: Option<PlanTag>,
     /// The config to run, from a file
-    #[arg(long, value_name = "FILE", value_parser = |file: &str| SavedConfig::read(file.as_ref()))]
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(|file| SavedConfig::read(&file)))]
     config: Option<SavedConfig>,
     /// Write the config that was used
     #[arg(long, value_name = "FILE")]

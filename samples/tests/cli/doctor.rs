@@ -1,7 +1,7 @@
 //! Broken installs, made of links to real libraries, and drivers that only refuse to start.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
@@ -39,15 +39,13 @@ fn with_driver(sandbox: &Sandbox, init: u32, version: u32) {
 }
 
 fn compile_driver(sandbox: &Sandbox, source: &str) {
-    sandbox.write("first/driver.c", source);
+    compile(sandbox, "libcuda.so.1", source);
+}
+
+fn compile(sandbox: &Sandbox, library: &str, source: &str) {
+    sandbox.write("first/source.c", source);
     let mut cc = Command::new("cc");
-    cc.current_dir(sandbox.path("first")).args([
-        "-shared",
-        "-fPIC",
-        "-o",
-        "libcuda.so.1",
-        "driver.c",
-    ]);
+    cc.current_dir(sandbox.path("first")).args(["-shared", "-fPIC", "-o", library, "source.c"]);
     assert!(cc.status().unwrap().success());
 }
 
@@ -83,6 +81,50 @@ fn assert_broken(sandbox: &Sandbox, code: &str, evidence: &str) {
         let ran = examine(sandbox, line).is("unavailable");
         assert!(finding(&ran, code, "error").contains(evidence), "{}", ran.stderr);
     }
+}
+
+#[test]
+fn a_stub_beside_the_driver_is_never_opened() {
+    let sandbox = Sandbox::new();
+    let failing = |init: u32, code: u32| {
+        format!(
+            "int cuInit() {{ return {init}; }} int cuDeviceGetCount() {{ return {code}; }}
+             int cuGraphInstantiateWithFlags() {{ return {code}; }}
+             int cuGetErrorName() {{ return 1; }} int cuGetErrorString() {{ return 1; }}"
+        )
+    };
+    compile_driver(&sandbox, &failing(0, 802));
+    compile(&sandbox, "libcuda.so", &failing(34, 34));
+    finding(&examine(&sandbox, "cudnn_doctor --cudnn ."), "fabric_manager", "error");
+}
+
+#[test]
+fn the_drivers_version_is_nvmls_and_never_wsl2s_file_name() {
+    let sandbox = Sandbox::new();
+    with_driver(&sandbox, 100, 13000);
+    fs::rename(sandbox.path("first/libcuda.so.1"), sandbox.path("first/libcuda.so.1.1")).unwrap();
+    symlink("libcuda.so.1.1", sandbox.path("first/libcuda.so.1")).unwrap();
+    let version = || examine(&sandbox, "cudnn_doctor --cudnn .").json["driver"]["version"].take();
+    compile(&sandbox, "libnvidia-ml.so.1", "int nvmlInit_v2() { return 9; }");
+    assert!(version().is_null());
+    let source = r#"#include <string.h>
+        int nvmlInit_v2() { return 0; } int nvmlInitWithFlags() { return 0; } int nvmlShutdown() { return 0; }
+        int nvmlSystemGetDriverVersion(char *text, unsigned n) { strcpy(text, "576.88"); return 0; }"#;
+    compile(&sandbox, "libnvidia-ml.so.1", source);
+    assert_eq!(version(), "576.88");
+}
+
+#[test]
+fn a_folder_that_may_not_be_read_is_not_called_empty() {
+    let sandbox = Sandbox::new();
+    sandbox.write("lib/libcudnn.so.9", "");
+    fs::set_permissions(sandbox.path("lib"), fs::Permissions::from_mode(0o000)).unwrap();
+    // Root reads anything, unless it gives that right up.
+    let as_user = "[ $UID != 0 ] || exec setpriv --bounding-set=-dac_override,-dac_read_search";
+    let line = "cudnn_doctor --no-gpu --cudnn lib";
+    let ran = Run::of(&mut sandbox.shell(&format!("{as_user} \"$0\"/{line} \"$@\";"), line));
+    fs::set_permissions(sandbox.path("lib"), fs::Permissions::from_mode(0o700)).unwrap();
+    finding(&ran, "no_permission", "error");
 }
 
 #[test]

@@ -6,8 +6,10 @@
 mod bad_input;
 mod course;
 mod doctor;
+mod environments;
 mod layout;
 mod lessons;
+mod nothing_lost;
 mod on_gpu;
 mod plan_cache;
 mod profile;

@@ -86,3 +86,13 @@ fn a_fetch_states_the_licence_first_and_spares_what_it_did_not_make() {
     );
     assert_eq!(sandbox.read("mine/nvidia/notes"), "kept");
 }
+
+#[test]
+fn a_jetson_is_sent_to_jetpack() {
+    let sandbox = Sandbox::new();
+    sandbox.script("bin/uname", "[ $1 = -r ] && echo 5.15.148-tegra || echo Linux");
+    let path = format!("{}:/usr/bin:/bin", sandbox.path("bin").display());
+    let ended = sandbox.command(&script("fetch_cudnn.sh")).env("PATH", path).output().unwrap();
+    assert_eq!(ended.status.code(), Some(3));
+    assert!(String::from_utf8_lossy(&ended.stderr).contains("JetPack"));
+}

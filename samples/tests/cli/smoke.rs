@@ -158,6 +158,18 @@ fn skips_and_busy_gpus_are_never_a_pass() {
 }
 
 #[test]
+fn a_fetched_cudnn_does_not_cover_for_the_machines_own() {
+    for code in ["arch_unsupported", "driver_too_old"] {
+        let machine = Machine::with(1, |checkup| {
+            checkup["installs"] = json!([{"source": "fetch_cudnn.sh", "in_use": true}]);
+            checkup["findings"] =
+                json!([{"code": code, "severity": "note", "message": "m", "fix": "f"}]);
+        });
+        machine.smoke(TWO).is("unavailable").because(code);
+    }
+}
+
+#[test]
 fn the_verdict_tells_of_gpus_that_cuda_does_not_see() {
     let hidden = |checkup: &mut Value| {
         (checkup["pci_cards"], checkup["cuda_visible_devices"]) = (4.into(), "3".into())
@@ -203,8 +215,8 @@ fn a_baseline_fails_new_skips_and_lists_slowdowns_and_changed_plans() {
     compare().is("failed").says("was passed, and is now skipped");
     machine
         .smoke("--only run_imma --baseline before.json")
-        .is("passed")
-        .says("nothing was compared");
+        .is("invalid")
+        .because("nothing could be compared");
     machine.0.write("before.json", "{}");
     compare().is("invalid").because("before.json");
 }

@@ -73,6 +73,13 @@ impl Sandbox {
         command
     }
 
+    /// Like [`Self::command`], through bash, which first runs `setup`.
+    pub fn shell(&self, setup: &str, line: &str) -> Command {
+        let mut command = self.command("/bin/bash -c");
+        command.arg(format!("{setup} exec \"$0\"/{line} \"$@\"")).arg(bin_dir());
+        command
+    }
+
     pub fn run(&self, line: &str) -> Run {
         Run::of(&mut self.command(line))
     }

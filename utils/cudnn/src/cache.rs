@@ -1,7 +1,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
 
@@ -157,6 +159,9 @@ fn read(file: &Path) -> Result<Contents, files::Error> {
     }
 }
 
+/// A writer holds the lock for milliseconds, so one that takes this long has been stopped.
+const LOCK_WAIT: Duration = Duration::from_secs(3);
+
 /// Reads, extends and replaces the file under a lock, so that concurrent writers lose no entry.
 fn add(file: &Path, key: String, tag: &PlanTag) -> Result<(), files::Error> {
     read(file)?;
@@ -167,7 +172,15 @@ fn add(file: &Path, key: String, tag: &PlanTag) -> Result<(), files::Error> {
         let mut name = real.into_os_string();
         name.push(".lock");
         let lock = File::options().append(true).create(true).open(name)?;
-        lock.lock().map(|()| lock)
+        let started = Instant::now();
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(lock),
+                Err(TryLockError::Error(cause)) => return Err(cause),
+                Err(_) if started.elapsed() < LOCK_WAIT => thread::sleep(Duration::from_millis(5)),
+                Err(_) => return Err(io::Error::other("another process keeps it locked")),
+            }
+        }
     };
     let _held =
         lock().map_err(|cause| files::Error::new(file, format!("cannot write: {cause}")))?;

@@ -44,6 +44,19 @@ pub fn cuda_headers() -> Option<PathBuf> {
     toolkits().find(|root| root.join("include/cuda_fp16.h").exists())
 }
 
+/// Says why a cuDNN for this major version of CUDA could not compile with a toolkit's headers.
+pub fn unfit_headers(toolkit: &Path, cuda_major: u32) -> Option<String> {
+    let header = files::read_text(&toolkit.join("include/cuda.h")).unwrap_or_default();
+    let version = header.lines().find_map(|line| line.strip_prefix("#define CUDA_VERSION "));
+    let major = version.and_then(|version| Some(version.trim().parse::<u32>().ok()? / 1000));
+    let has = |folder: &&str| toolkit.join(folder).join("cuda/std/tuple").exists();
+    match major.filter(|&major| major != cuda_major) {
+        Some(major) => Some(format!("is for CUDA {major}, and cuDNN for CUDA {cuda_major}")),
+        None if ["include", "include/cccl"].iter().any(has) => None,
+        None => Some("lacks cuda/std/tuple".into()),
+    }
+}
+
 impl Calls {
     /// The calls of an open cuDNN, or `NotSupported` before 9.22.
     pub fn of(cudnn: Cudnn) -> Result<Calls> {

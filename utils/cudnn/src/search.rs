@@ -11,6 +11,9 @@ use itertools::Itertools;
 
 use crate::install::{self, output_of};
 
+/// The [`Location::source`] of a cuDNN that was fetched for the samples, and is no other program's.
+pub const FETCHED: &str = "fetch_cudnn.sh";
+
 const WHEEL: &str = "nvidia/cudnn/lib";
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
@@ -32,7 +35,9 @@ impl Location {
         let inside = ["lib64", &multiarch, WHEEL, "cudnn/lib"].map(|relative| root.join(relative));
         let folders = [root.to_owned()].into_iter().chain(environment(root)).chain(inside);
         let found = folders.map(|folder| Location { folder, source }).find(Location::has_cudnn);
-        found.unwrap_or(Location { folder: root.to_owned(), source })
+        // An environment's metadata may yet tell what became of its cuDNN.
+        let wheel = || environment(root).into_iter().find(|folder| folder.ends_with(WHEEL));
+        found.unwrap_or_else(|| Location { folder: wheel().unwrap_or(root.to_owned()), source })
     }
 
     /// What `CUDNN_PATH` names. It is final: where it is set, nothing else is searched.
@@ -65,7 +70,7 @@ pub fn folders() -> impl Iterator<Item = Location> {
         ("the active conda environment", || active("CONDA_PREFIX")),
         ("python3's packages", python_wheels),
         ("the .venv here", || environment(".venv".as_ref())),
-        ("fetch_cudnn.sh", fetched),
+        (FETCHED, fetched),
     ];
     let locations = sources.into_iter().flat_map(|(source, list)| {
         list().into_iter().map(move |folder| Location { folder, source })

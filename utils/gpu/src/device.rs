@@ -28,6 +28,8 @@ pub struct DeviceInfo {
     pub pci_address: String,
     /// Whether only one process at a time may use it.
     pub exclusive: bool,
+    /// Whether it shares the host's memory, as a GB10 or a Jetson does.
+    pub integrated: bool,
 }
 
 impl DeviceInfo {
@@ -37,18 +39,17 @@ impl DeviceInfo {
             // SAFETY: `id` came from the driver.
             Ok(unsafe { device::get_attribute(id, name) }? as u32)
         };
-        let uuid = hex::encode(device::get_uuid(id)?.bytes.map(|byte| byte.to_ne_bytes()[0]));
-        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &uuid[digits]);
+        let name = device::get_name(id)?;
         Ok(DeviceInfo {
             ordinal,
-            name: device::get_name(id)?,
+            uuid: uuid(&name, device::get_uuid(id)?.bytes.map(|byte| byte.to_ne_bytes()[0])),
+            name,
             arch: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
                 + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             // SAFETY: `id` came from the driver.
             memory: unsafe { device::total_mem(id) }? as u64,
             shared_memory: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-            uuid: format!("GPU-{}", groups.join("-")),
             pci_address: format!(
                 "{:04x}:{:02x}:{:02x}.0",
                 attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
@@ -56,8 +57,22 @@ impl DeviceInfo {
                 attribute(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
             ),
             exclusive: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? != 0,
+            integrated: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         })
     }
+}
+
+/// The driver names a MIG slice after its card and its size, as in `NVIDIA H100 MIG 1g.10gb`.
+fn uuid(name: &str, bytes: [u8; 16]) -> String {
+    let digits = hex::encode(bytes);
+    let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]);
+    format!("{}-{}", if name.contains(" MIG ") { "MIG" } else { "GPU" }, groups.join("-"))
+}
+
+/// On shared memory the driver counts the page cache as taken, though the kernel would give it up.
+fn free_with_page_cache(free: u64, meminfo: &str) -> u64 {
+    let available = meminfo.split_whitespace().skip_while(|word| *word != "MemAvailable:").nth(1);
+    available.and_then(|kib| kib.parse::<u64>().ok()).map_or(free, |kib| free.max(kib << 10))
 }
 
 /// One GPU and one stream on it. Clones share the stream.
@@ -102,11 +117,31 @@ impl Gpu {
 
     /// Bytes that no process has allocated.
     pub fn free_memory(&self) -> Result<u64> {
-        Ok(self.stream.context().mem_get_info()?.0 as u64)
+        let free = self.stream.context().mem_get_info()?.0 as u64;
+        let meminfo = self.info.integrated.then(|| std::fs::read_to_string("/proc/meminfo").ok());
+        Ok(meminfo.flatten().map_or(free, |meminfo| free_with_page_cache(free, &meminfo)))
     }
 
     /// Whether the stream is being captured, so that its work is recorded and does not run.
     pub fn is_capturing(&self) -> Result<bool> {
         Ok(self.stream.capture_status()? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mig_slice_has_its_own_prefix() {
+        let digits = "01010101-0101-0101-0101-010101010101";
+        assert_eq!(uuid("NVIDIA A100-SXM4-40GB MIG 1g.5gb", [1; 16]), format!("MIG-{digits}"));
+        assert_eq!(uuid("NVIDIA A100-SXM4-40GB", [1; 16]), format!("GPU-{digits}"));
+    }
+
+    #[test]
+    fn the_page_cache_is_free_on_shared_memory() {
+        let meminfo = "MemTotal: 9000 kB\nMemFree: 1 kB\nMemAvailable:   8000 kB\n";
+        assert_eq!(free_with_page_cache(1024, meminfo), 8000 << 10);
     }
 }

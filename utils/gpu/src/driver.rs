@@ -1,8 +1,12 @@
 use std::ffi::{c_int, c_uint};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::IntoRawFd;
 use std::sync::OnceLock;
 
 use cudarc::driver::CudaContext;
 use libloading::Library;
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{DeviceInfo, Error, Gpu, Result};
 
@@ -21,7 +25,11 @@ impl Driver {
         static LOADED: OnceLock<Result<Library>> = OnceLock::new();
         // SAFETY: the driver's initialisers have no preconditions.
         let open = || unsafe { Library::new(LIBRARY) }.map_err(|e| Error::load(LIBRARY, &e));
-        LOADED.get_or_init(open).as_ref().map(Driver).map_err(Clone::clone)
+        LOADED
+            .get_or_init(|| open().inspect(|_| drop(load_alias())))
+            .as_ref()
+            .map(Driver)
+            .map_err(Clone::clone)
     }
 
     /// The newest CUDA that the driver serves: 13000 is 13.0. It works before [`Self::start`].
@@ -67,4 +75,15 @@ impl Driver {
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
         unsafe { self.0.get::<F>(name) }.map(|f| *f).map_err(|_| Error::MissingFunction(name))
     }
+}
+
+/// cudarc opens `libcuda.so`, which in a toolkit's `stubs` folder is no driver. Once a library of
+/// that name is loaded the loader looks no further, and this one leads to the driver that is open.
+fn load_alias() -> io::Result<()> {
+    let mut file = File::from(memfd_create("libcuda-alias", MemfdFlags::CLOEXEC)?);
+    file.write_all(include_bytes!(concat!(env!("OUT_DIR"), "/alias")))?;
+    // The descriptor stays open, since the loader would take a later file of that number for this one.
+    // SAFETY: the library holds no code.
+    let alias = unsafe { Library::new(format!("/proc/self/fd/{}", file.into_raw_fd())) };
+    alias.map(std::mem::forget).map_err(io::Error::other)
 }

@@ -60,7 +60,23 @@ impl Nvrtc {
         Ok((major, minor))
     }
 
+    /// The architectures that it can compile for, oldest first.
+    pub fn archs(&self) -> Result<Vec<u32>> {
+        type Get = unsafe extern "C" fn(*mut u32) -> c_uint;
+        let mut count = 0;
+        // SAFETY: these are the C signatures, and the second writes as many as the first reported.
+        unsafe {
+            self.function::<Get>("nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut archs = vec![0; count as usize];
+            self.function::<Get>("nvrtcGetSupportedArchs")?(archs.as_mut_ptr());
+            Ok(archs)
+        }
+    }
+
     /// Compiles for `arch` (90 is sm_90). A CUBIN, unlike PTX, also loads on an older driver.
+    ///
+    /// For a GPU that is newer than this NVRTC, it gives the CUBIN of an older one in the same
+    /// generation, or else PTX. That GPU runs either.
     pub fn compile(&self, source: &Source, arch: u32) -> Result<Vec<u8>> {
         let Some(folder) = &self.cache else { return self.run(source, arch) };
         let (major, minor) = self.version()?;
@@ -89,7 +105,14 @@ impl Nvrtc {
 
         let c_string = |text: &str| CString::new(text).map_err(|e| Error::Invalid(e.to_string()));
         let text = c_string(&source.text)?;
-        let fixed = [format!("--gpu-architecture=sm_{arch}"), "--std=c++17".to_owned()];
+        let known = self.archs()?.into_iter().filter(|&known| known <= arch).max().unwrap_or(arch);
+        let (kind, [size, get]) = match known / 10 == arch / 10 {
+            true => ("sm", ["nvrtcGetCUBINSize", "nvrtcGetCUBIN"]),
+            false => ("compute", ["nvrtcGetPTXSize", "nvrtcGetPTX"]),
+        };
+        // sm_101 is a Jetson's, whose code runs on no other GPU.
+        let known = if known == 101 && arch != 101 { 100 } else { known };
+        let fixed = [format!("--gpu-architecture={kind}_{known}"), "--std=c++17".to_owned()];
         let options = fixed.iter().chain(&source.options).map(|option| c_string(option));
         let options = options.collect::<Result<Vec<_>>>()?;
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
@@ -106,7 +129,7 @@ impl Nvrtc {
                 code => return Err(Error::Compile(format!("error {code} creating the program"))),
             }
             let outcome = match compile(program, pointers.len() as c_int, pointers.as_ptr()) {
-                0 => self.output(program, "nvrtcGetCUBINSize", "nvrtcGetCUBIN"),
+                0 => self.output(program, size, get),
                 _ => self.output(program, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog").and_then(
                     |log| Err(Error::Compile(String::from_utf8_lossy(&log).replace('\0', ""))),
                 ),

@@ -82,6 +82,10 @@ impl Workload for BackToBack {
         Work::Bytes(5.0 * self.sequence.bytes())
     }
 
+    fn scratch_values(&self) -> u64 {
+        self.sequence.dims().into_iter().fold(11, u64::saturating_mul)
+    }
+
     fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
         let (proj, mixer) = (
             self.sequence.rows(3, self.proj_width, precision),

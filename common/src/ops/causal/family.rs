@@ -118,9 +118,9 @@ impl Family for Causal {
         examples
     }
 
-    fn findings(Build { version, .. }: Build) -> Vec<Finding> {
+    fn findings(build @ Build { version, .. }: Build) -> Vec<Finding> {
         if version >= FIRST_VERSION {
-            return missing_headers().into_iter().collect();
+            return missing_headers(build).into_iter().collect();
         }
         let message =
             format!("cuDNN {version} has no causal conv1d calls, which came with {FIRST_VERSION}");

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use cudnn::Build;
 use cudnn::causal::{self, Calls};
 use indicatif::ProgressBar;
 use itertools::Itertools;
@@ -43,7 +45,7 @@ pub struct ProviderFlags {
     #[arg(long, default_value = "auto")]
     pub provider: Provider,
     /// Take the direct calls from this libcudnn_ext.so.9
-    #[arg(long, value_name = "FILE", value_parser = |file: &str| std::fs::canonicalize(file))]
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(std::fs::canonicalize))]
     pub causal_lib: Option<PathBuf>,
     /// Time the benchmark's shapes with cuDNN's calls and our kernels, beside a device copy
     #[arg(long, conflicts_with_all = ["batch", "dim", "seq_len", "dtype", "dump", "load", "widths"])]
@@ -57,12 +59,16 @@ pub struct ProviderFlags {
 }
 
 /// A finding if cuDNN's direct calls could not compile here.
-pub fn missing_headers() -> Option<Finding> {
-    let message = "cuDNN's causal conv1d compiles with a CUDA toolkit's headers, and no include/cuda_fp16.h was found under CUDA_HOME, CUDA_PATH, CUDA_ROOT, /usr/local/cuda* or /opt/cuda*";
-    let fix = "Install a CUDA toolkit of cuDNN's major version, and set CUDA_HOME to its root.";
-    causal::cuda_headers().is_none().then(|| {
-        Finding::error("cuda_headers_missing", message, fix).with_severity(Severity::Warning)
-    })
+pub fn missing_headers(build: Build) -> Option<Finding> {
+    let major = build.cuda_major();
+    let lack = match causal::cuda_headers() {
+        Some(root) => format!("the one in {} {}", root.display(), causal::unfit_headers(&root, major)?),
+        None => "no include/cuda_fp16.h was found under CUDA_HOME, CUDA_PATH, CUDA_ROOT, /usr/local/cuda* or /opt/cuda*".into(),
+    };
+    let message =
+        format!("cuDNN's causal conv1d compiles with a CUDA toolkit's headers, and {lack}");
+    let fix = format!("Install a whole CUDA {major} toolkit, and set CUDA_HOME to its root.");
+    Some(Finding::error("cuda_headers_missing", message, &fix).with_severity(Severity::Warning))
 }
 
 /// For a workload with no graph, and so nothing that a profile could plan.
@@ -108,7 +114,7 @@ impl ProviderFlags {
             Err(error) if error.is_not_supported() => return Ok(Err(error.to_string())),
             other => other?,
         };
-        let missing = missing_headers()
+        let missing = missing_headers(cudnn.build())
             .or_else(|| cudnn.nvrtc().is_none().then(|| Finding::nvrtc_missing(cudnn.build())));
         Ok(match missing {
             _ if lesson.target().handle().is_none() => {
@@ -146,6 +152,10 @@ impl ProviderFlags {
             _ => on_gpu,
         });
         let why_not = no_direct.filter(|_| !matches!(asked, Provider::Graph | Provider::Native));
+        let build = lesson.target().cudnn().build();
+        let has_unfit_toolkit = on_gpu
+            && build.version >= causal::FIRST_VERSION
+            && causal::cuda_headers().and(missing_headers(build)).is_some();
         match (why_not, providers.is_empty()) {
             (Some(why), true) => {
                 let others = if has_graph {
@@ -158,6 +168,7 @@ impl ProviderFlags {
             (None, true) => anyhow::bail!(Stop::Skipped(format!(
                 "--provider {asked} needs a GPU; --device host works anywhere"
             ))),
+            (Some(why), false) if has_unfit_toolkit => lesson.warn(why),
             (Some(why), false) => say!("note     not cuDNN's direct calls: {why}"),
             (None, false) => {}
         }

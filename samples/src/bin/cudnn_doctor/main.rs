@@ -1,5 +1,6 @@
 //! Says whether this machine's driver, GPUs and cuDNN can work together, and if not, why.
 
+mod environments;
 mod probes;
 
 use std::path::PathBuf;
@@ -77,24 +78,20 @@ fn main() -> ExitCode {
     let mut report = serde_json::json!(checkup);
     (report["schema"], report["status"], report["reason"]) =
         (SCHEMA.into(), status.into(), reason.into());
-    output::json(&report);
+    output::finish(&report);
     code.into()
 }
 
 /// Fills in the checkup, going on after each finding. Returns a GPU's profile if one could be read.
 fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
     let everywhere = || {
-        let found = install::named(args.cudnn.as_deref())
-            .into_iter()
-            .chain(search::folders())
-            .filter(Location::has_cudnn);
-        let found = found.unique_by(|location| location.folder.canonicalize().ok()).collect_vec();
-        found
-            .into_par_iter()
-            .map(|location| (install::identify(&location), location))
-            .collect::<Vec<_>>()
+        let found = install::named(args.cudnn.as_deref()).into_iter().chain(search::folders());
+        let identified = |location: Location| (install::identify(&location).ok(), location);
+        found.collect_vec().into_par_iter().map(identified).collect::<Vec<_>>()
     };
-    let (driver, installs) = rayon::join(probes::driver, everywhere);
+    let (driver, places) = rayon::join(probes::driver, everywhere);
+    let installs = places.iter().filter(|(_, location)| location.has_cudnn());
+    let installs = installs.unique_by(|(_, at)| at.folder.canonicalize().ok()).collect_vec();
     let cuda = driver.info.as_ref().and_then(|info| info.cuda_version);
     let driver_is_usable = driver.finding.is_none() || driver.info.is_none();
     checkup.findings.extend(
@@ -125,21 +122,28 @@ fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
         checkup.installs.push(InstallInfo {
             path: location.folder.display().to_string(),
             source: location.source.into(),
-            version: build.as_ref().ok().map(|build| build.version.0),
-            cuda_major: build.as_ref().ok().map(Build::cuda_major),
+            version: build.map(|build| build.version.0),
+            cuda_major: build.as_ref().map(Build::cuda_major),
             in_use: is_chosen(location),
         });
     }
+    let is_stand_in = chosen.as_ref().is_none_or(|chosen| chosen.source == search::FETCHED);
+    let of_python = environments::examine(&places, |place| is_stand_in || is_chosen(place));
+    // An environment's metadata says more of a lost library than the search or the loader can.
+    let is_explained = |finding: &Finding| {
+        of_python.iter().any(|better| better.code == finding.code && better.fix == finding.fix)
+    };
+    checkup.findings.retain(|finding| !is_explained(finding));
+    checkup.findings.extend(of_python.iter().unique_by(|finding| &finding.message).cloned());
     let chosen = chosen.as_ref()?;
     if !chosen.has_cudnn() {
-        checkup.findings.push(Finding::cudnn_missing(std::slice::from_ref(chosen)));
+        let finding = Finding::cudnn_missing(std::slice::from_ref(chosen));
+        checkup.findings.extend(Some(finding).filter(|finding| !is_explained(finding)));
         return None;
     }
 
-    let build = installs
-        .iter()
-        .find(|(_, location)| is_chosen(location))
-        .and_then(|(build, _)| build.clone().ok());
+    let build =
+        installs.iter().find(|(_, location)| is_chosen(location)).and_then(|(build, _)| *build);
     if let Some(build) = build {
         checkup.findings.extend(FAMILIES.iter().flat_map(|family| (family.findings)(build)));
         let on_loader_path = installs
@@ -147,7 +151,7 @@ fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
             .filter(|(_, location)| location.source == "LD_LIBRARY_PATH" && !is_chosen(location));
         checkup.findings.extend(
             on_loader_path
-                .filter(|(other, _)| other.as_ref().is_ok_and(|other| *other != build))
+                .filter(|(other, _)| other.is_some_and(|other| other != build))
                 .map(|(_, other)| would_mix(chosen, other)),
         );
     }
@@ -179,9 +183,8 @@ fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
         .sorted()
         .dedup()
         .collect();
-    checkup
-        .findings
-        .extend([&loaded].into_iter().chain(&gpus).flat_map(|answer| answer.findings.clone()));
+    let found = [&loaded].into_iter().chain(&gpus).flat_map(|answer| answer.findings.clone());
+    checkup.findings.extend(found.filter(|finding| !is_explained(finding)));
     gpus.into_iter().next()?.profile
 }
 

@@ -6,12 +6,13 @@ use std::path::Path;
 use common::device::checkup::{DriverInfo, GpuInfo};
 use common::device::finding::Finding;
 use common::device::install::{self, Gpus};
-use common::device::open;
+use common::device::open::{self, Place};
 use common::report::json::cuda_libraries;
 use cudnn::search::Location;
 use cudnn::{
     Conv, DataType, DeviceProfile, Graph, Heuristic, Layout, PlanFilter, Target, TensorSpec,
 };
+use nvml_wrapper::Nvml;
 use serde::{Deserialize, Serialize};
 
 const DRIVER: &str = "CUDNN_SAMPLES_PROBE_DRIVER";
@@ -44,9 +45,9 @@ pub fn answer_parent() {
     install::answer(LOAD, |folder| with_libraries(look_at_cudnn(folder, false)));
     install::answer(PLAN, |folder| with_libraries(look_at_cudnn(folder, true)));
     install::answer(GPU, |subject| {
-        let subject = subject.to_string_lossy();
-        let (index, folder) = subject.split_once(' ').unwrap_or_default();
-        with_libraries(look_at_gpu(index.parse().unwrap_or_default(), folder.as_ref()))
+        let subject = Path::new(subject);
+        let index = subject.file_name().and_then(|index| index.to_str()?.parse().ok());
+        with_libraries(look_at_gpu(index.unwrap_or_default(), subject.parent().unwrap_or(subject)))
     });
 }
 
@@ -72,7 +73,7 @@ pub fn cudnn(location: &Location, plan: bool) -> Answer {
 }
 
 pub fn gpu(index: usize, location: &Location) -> Answer {
-    let subject = format!("{index} {}", location.folder.display());
+    let subject = location.folder.join(index.to_string());
     let mut answer =
         install::ask_child(GPU, subject.as_ref(), Gpus::Visible).unwrap_or_else(|how| {
             let finding = Finding::error(
@@ -96,11 +97,13 @@ fn look_at_driver() -> DriverAnswer {
     let driver = gpu::Driver::load();
     let info = driver.as_ref().ok().map(|driver| {
         let path = cuda_libraries().pop();
-        // The library's real name ends in the driver's version.
-        let version = path
-            .as_ref()
-            .and_then(|path| Some(path.rsplit_once(".so.")?.1.to_owned()))
-            .filter(|version| version != "1");
+        let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init();
+        // The library's real name ends in the driver's version, except under WSL2, where it is 1.1.
+        let from_name = || {
+            let (_, version) = path.as_ref()?.rsplit_once(".so.")?;
+            (version.find('.') == Some(3)).then(|| version.to_owned())
+        };
+        let version = nvml.and_then(|nvml| nvml.sys_driver_version()).ok().or_else(from_name);
         DriverInfo { path, cuda_version: driver.version().ok(), version }
     });
     let describe = |gpu::DeviceInfo {
@@ -142,15 +145,20 @@ fn look_at_cudnn(folder: &OsStr, plan: bool) -> Result<Answer, Finding> {
 }
 
 fn look_at_gpu(index: usize, folder: &Path) -> Result<Answer, Finding> {
-    let Some(Target::Gpu(handle)) = open::open_gpu(index, Some(folder))?.target else {
-        return Ok(Answer::default());
-    };
+    let Place { target, mut findings, .. } = open::open_gpu(index, Some(folder))?;
+    let Some(Target::Gpu(handle)) = target else { return Ok(Answer::default()) };
+    // The install's own probe tells of the rest.
+    findings.retain(|finding| finding.code == "nvrtc_too_old");
     require_plan(&handle.clone().into())?;
     let free = handle.gpu().free_memory().map_err(|error| Finding::of_driver(&error))?;
     let busy =
         (free < NEEDED_MEMORY).then(|| Finding::gpu_busy(handle.gpu().info(), free, NEEDED_MEMORY));
     let profile = DeviceProfile::of(&handle).ok().map(|profile| profile.to_json());
-    Ok(Answer { findings: busy.into_iter().collect(), profile, ..Answer::default() })
+    Ok(Answer {
+        findings: findings.into_iter().chain(busy).collect(),
+        profile,
+        ..Answer::default()
+    })
 }
 
 /// A whole install has plans for a plain convolution. One with a foreign part may offer none.

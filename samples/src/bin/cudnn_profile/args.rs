@@ -23,9 +23,9 @@ common::spelled!(ReferenceOn { Host: "host", Device: "device" });
   cudnn_profile --problems benchmarks/resnet50.txt --html report.html
   CUDNN_LOGLEVEL_DBG=3 CUDNN_LOGDEST_DBG=api.log python3 train.py; cudnn_profile --problems api.log")]
 pub struct Args {
-    /// A file of benchdnn descriptors, or cuDNN's API log; - is stdin
+    /// A file of benchdnn descriptors, or cuDNN's API log; - is stdin. It may be repeated
     #[arg(long, value_name = "FILE", conflicts_with_all = GEOMETRY)]
-    pub problems: Option<PathBuf>,
+    pub problems: Vec<PathBuf>,
     /// One benchdnn descriptor. It may be repeated
     #[arg(long, value_name = "TEXT", conflicts_with_all = GEOMETRY, conflicts_with = "problems", allow_hyphen_values = true)]
     pub problem: Vec<String>,
@@ -59,7 +59,7 @@ pub struct Args {
     /// Write a self-contained page with a roofline plot
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
-    /// Write the rules of --errata, and the narrowest rules that block each wrong or failed plan
+    /// Add to this file the rules of --errata, and the narrowest rules that block each wrong or failed plan
     #[arg(long, value_name = "FILE")]
     pub write_errata: Option<PathBuf>,
     #[command(flatten)]

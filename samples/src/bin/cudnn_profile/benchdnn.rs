@@ -26,7 +26,11 @@ pub fn parse(line: &str, base: &Problem) -> Result<Option<Case>, Invalid> {
 
     let mut axes: Vec<[i64; 6]> = Vec::new();
     for axis in ['d', 'h', 'w'] {
-        if "iokspd".chars().any(|key| values.contains_key(&format!("{key}{axis}"))) {
+        // As in oneDNN, a key at its default counts as absent.
+        let default = |key| i64::from(key == 's');
+        let is_set =
+            |key| values.get(&format!("{key}{axis}")).is_some_and(|&value| value != default(key));
+        if "iokspd".chars().any(is_set) {
             axes.push(read_axis(&values, axis)?);
         } else {
             axes.extend(axes.last().copied());
@@ -121,7 +125,7 @@ fn read_axis(values: &Values, axis: char) -> Result<[i64; 6], Invalid> {
     // benchdnn counts dilation from 0.
     let (stride, dilation) = (stride.unwrap_or(1), dilation.unwrap_or(0) + 1);
     require!(stride > 0, "s{axis} is 0");
-    let Some(output) = output else {
+    let Some(output @ 1..) = output else {
         return Ok([image, filter, pad.unwrap_or(0), pad.unwrap_or(0), stride, dilation]);
     };
 
@@ -131,7 +135,7 @@ fn read_axis(values: &Values, axis: char) -> Result<[i64; 6], Invalid> {
     let gives_output = |after: i64| (least_total..least_total + stride).contains(&(before + after));
     let after = if gives_output(before) { before } else { (least_total - before).max(0) };
     require!(
-        output > 0 && before >= 0 && gives_output(after),
+        before >= 0 && gives_output(after),
         "o{axis} {output} needs negative padding, which cuDNN does not have"
     );
     Ok([image, filter, before, after, stride, dilation])
@@ -176,6 +180,9 @@ mod tests {
                 r#"--input 2,1,224,224 --filter 1,1,7,7 --pad 3 --stride 2 ""*1"#,
             ),
             ("ic1oc1iw56ow28kw1sw2", r#"--input 2,1,56 --filter 1,1,1 --stride 2 ""*1"#),
+            ("ic1oc1ih8kh3sw1", r#"--input 2,1,8,8 --filter 1,1,3,3 ""*1"#),
+            ("ic1oc1ih8kh3ph1pw0", r#"--input 2,1,8,8 --filter 1,1,3,3 --pad 1 ""*1"#),
+            ("ic1oc1id0ih8oh0kh3dw0", r#"--input 2,1,8,8 --filter 1,1,3,3 ""*1"#),
             ("  # a comment", "nothing"),
         ] {
             assert_eq!(read(line), expected);

@@ -80,6 +80,26 @@ impl Input {
         Input { cases: vec![case], ..Input::default() }
     }
 
+    /// Both inputs. A problem that two logs have is counted in one case.
+    pub fn and(mut self, other: Input) -> Input {
+        let earlier = self.cases.len();
+        for case in other.cases {
+            let is_it = |old: &&mut Case| {
+                other.is_log && old.name.is_empty() && old.problem == case.problem
+            };
+            match self.cases[..earlier].iter_mut().find(is_it) {
+                Some(old) => old.count += case.count,
+                None => self.cases.push(case),
+            }
+        }
+        self.complaints.extend(other.complaints);
+        Input {
+            is_log: self.is_log || other.is_log,
+            other_graphs: self.other_graphs + other.other_graphs,
+            ..self
+        }
+    }
+
     fn add_graph(&mut self, line: &str, positions: &mut HashMap<String, usize>) -> Result<()> {
         let Some(problems) = api_log::convolutions(line).transpose()? else { return Ok(()) };
         self.other_graphs += u64::from(problems.is_empty());

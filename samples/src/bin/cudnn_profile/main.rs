@@ -7,6 +7,7 @@ mod benchdnn;
 mod case;
 mod html;
 mod input;
+mod outputs;
 mod print;
 mod result;
 mod supervisor;
@@ -14,12 +15,13 @@ mod tune;
 mod watch;
 mod worker;
 
-use std::path::PathBuf;
 use std::process::{Command, ExitCode};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
+use common::check::checker::Checker;
 use common::child;
 use common::device::open::Device;
 use common::ops::conv::ShapeFlags;
@@ -29,17 +31,16 @@ use common::report::json::SCHEMA;
 use common::report::output;
 use common::report::status::Status;
 use common::run::flags::Flags;
-use common::run::{entry, stop};
+use common::run::{arguments, entry, stop};
 use common::{Invalid, require, say};
-use cudnn::errata::{Errata, Rule, Subject};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::args::Args;
 use crate::case::Case;
 use crate::input::Input;
+use crate::outputs::save;
 use crate::supervisor::Outcome;
 
 fn main() -> ExitCode {
@@ -54,12 +55,15 @@ fn main() -> ExitCode {
         Err(error) => {
             let status = stop::classify(&error).0;
             output::aside(format_args!("{status}: {error:#}"));
+            if report["results"][0].is_null() {
+                outputs::withdraw(&format!("{status}: {error:#}")).unwrap_or_else(output::aside);
+            }
             (status.to_string(), Some(format!("{error:#}")))
         }
     };
     let code = status.parse().map_or(0, Status::code);
     (report["status"], report["reason"]) = (status.into(), reason.into());
-    output::json(&report);
+    output::finish(&report);
     code.into()
 }
 
@@ -75,7 +79,7 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         // A thread of the tuner may still be inside the compiler.
         child::exit_now(lost.into());
     }
-    let known_errata = args.flags.filter()?.errata().clone();
+    let known_errata = outputs::known_errata(&args)?;
     let Input { cases, is_log, other_graphs, complaints, .. } = read_input(&args)?;
     complaints.iter().for_each(|complaint| output::aside(format_args!("warning: {complaint}")));
     (report["problems"], report["other_graphs"], report["warnings"]) =
@@ -108,7 +112,10 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         args.flags.device != Device::Host,
         "--device host has no plans to profile: name a GPU or a device profile"
     );
-    require_outputs(&args)?;
+    if args.flags.load.is_some() {
+        Checker::new(Arc::new(cases[0].problem.clone()), args.flags.source()).given()?;
+    }
+    outputs::require_writable(&args)?;
 
     child::catch_interrupts()?;
     let progress = ProgressBar::new(cases.len() as u64).with_style(ProgressStyle::with_template(
@@ -118,7 +125,7 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     let program = std::env::current_exe()?;
     let worker = || {
         let mut worker = Command::new(&program);
-        worker.args(std::env::args_os().skip(1));
+        worker.args(&arguments::words()[1..]);
         worker
     };
     // Files are rewritten as results arrive, so that even a killed run keeps what it finished.
@@ -168,37 +175,35 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
             outcome.environment.cudnn_path.as_deref().unwrap_or_default()
         );
         save(&args, &outcome, &cases, &known_errata, &format!("{status}: {verdict}"))?;
+    } else {
+        outputs::withdraw(&format!("{status}: {verdict}"))?;
     }
     Ok(Some((status, verdict)))
 }
 
-/// A file that cannot be written is better refused now than after an hour's tuning.
-fn require_outputs(args: &Args) -> Result<()> {
-    let outputs = || [&args.csv, &args.html, &args.write_errata].into_iter().flatten();
-    let real = |file: &PathBuf| file.canonicalize().or_else(|_| std::path::absolute(file)).ok();
-    if let Some(file) = outputs().chain(&args.problems).filter_map(real).duplicates().next() {
-        anyhow::bail!(Invalid(format!(
-            "{} is named for two things, and one would replace the other",
-            file.display()
-        )));
-    }
-    Ok(outputs().try_for_each(|file| files::require_writable(file))?)
-}
-
 fn read_input(args: &Args) -> Result<Input> {
     let base = args.shape.apply(&Problem::parse(Problem::USUAL)?)?;
-    let mut input = match &args.problems {
-        Some(path) if path.as_os_str() == "-" => input::read("stdin", std::io::stdin(), &base)?,
-        Some(path) => {
-            let file = std::fs::File::open(path)
-                .map_err(|cause| Invalid(format!("--problems {}: {cause}", path.display())))?;
-            input::read(&path.display().to_string(), file, &base)?
+    let read = |path: &std::path::PathBuf| {
+        if path.as_os_str() == "-" {
+            return input::read("stdin", std::io::stdin(), &base);
         }
-        None if !args.problem.is_empty() => {
-            input::read("--problem", args.problem.join("\n").as_bytes(), &base)?
-        }
-        None => Input::of(Case { problem: base, name: String::new(), count: 1 }),
+        let file = std::fs::File::open(path)
+            .map_err(|cause| Invalid(format!("--problems {}: {cause}", path.display())))?;
+        input::read(&path.display().to_string(), file, &base)
     };
+    let mut inputs: Vec<Input> = args.problems.iter().map(read).try_collect()?;
+    if !args.problem.is_empty() {
+        inputs.push(input::read("--problem", args.problem.join("\n").as_bytes(), &base)?);
+    } else if inputs.is_empty() {
+        inputs.push(Input::of(Case { problem: base, name: String::new(), count: 1 }));
+    }
+    inputs
+        .into_iter()
+        .try_fold(Input::default(), |all, input| Ok(all.and(with_operations(input, args)?)))
+}
+
+/// A log names each problem's operation, and `--op` picks among them. Elsewhere it sets them.
+fn with_operations(mut input: Input, args: &Args) -> Result<Input> {
     if input.is_log {
         let ShapeFlags { dtype, layout, mode, .. } = args.shape;
         require!(
@@ -251,89 +256,5 @@ fn verdict(outcome: &Outcome, asked: usize) -> (Status, String) {
             order.into_iter().find(|&status| count(status) > 0).unwrap_or(Status::Failed),
             format!("{counts}.{untested}"),
         ),
-    }
-}
-
-fn save(
-    args: &Args,
-    outcome: &Outcome,
-    cases: &[Case],
-    known: &Errata,
-    verdict: &str,
-) -> Result<()> {
-    if let Some(file) = &args.csv {
-        files::write(file, print::csv(&outcome.results)?)?;
-    }
-    if let Some(file) = &args.html {
-        files::write(file, html::page(&outcome.environment, &outcome.results, verdict)?)?;
-    }
-    if let Some(file) = &args.write_errata {
-        files::write(file, errata(outcome, cases, known).to_json())?;
-    }
-    Ok(())
-}
-
-fn errata(outcome: &Outcome, cases: &[Case], known: &Errata) -> Errata {
-    let (version, arch) =
-        (outcome.environment.cudnn_version.unwrap_or(0), outcome.environment.arch.unwrap_or(0));
-    let mut errata = known.clone();
-    let sections = outcome.results.iter().zip(cases).flat_map(|(result, case)| {
-        let forms = result.comparisons.iter().filter_map(|form| {
-            Some((Problem::deserialize(&form.section.problem).ok()?, &form.section))
-        });
-        forms.chain([(case.problem.clone(), &result.section)])
-    });
-    for (problem, section) in sections {
-        for row in section.plans.iter().filter(|row| row.outcome.is_fault()) {
-            let mut subject = Subject::new(row.tag.clone(), cudnn::Version(version), arch);
-            (subject.input, subject.filter) =
-                (problem.x().dims().to_vec(), problem.w().dims().to_vec());
-            let mut rule =
-                Rule::for_exactly(&format!("profile-{}", errata.rules.len() + 1), &subject);
-            rule.comment = format!(
-                "{} with {problem}: {}",
-                row.outcome,
-                row.reason.as_deref().unwrap_or_default().lines().next().unwrap_or_default()
-            );
-            errata.rules.push(rule);
-        }
-    }
-    errata
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn written_errata_block_the_faulty_plan_and_no_neighbour() {
-        let case = Case {
-            problem: Problem::parse("--input 2,4,9,9 --filter 8,4,3,3").unwrap(),
-            name: String::new(),
-            count: 1,
-        };
-        let row = |tag: &str, outcome: &str| json!({"tag": tag, "engine": 5, "knobs": {}, "notes": [], "outcome": outcome});
-        let mut result = result::CaseResult::new(&case.task(), &case.problem);
-        result.section.plans = serde_json::from_value(json!([
-            row("ConvFwd_eng5_k2=4", "incorrect"),
-            row("ConvFwd_eng5_k2=3", "passed")
-        ]))
-        .unwrap();
-        let mut outcome = Outcome { results: vec![result], ..Outcome::default() };
-        (outcome.environment.cudnn_version, outcome.environment.arch) = (Some(91900), Some(90));
-
-        let written =
-            Errata::from_json(&errata(&outcome, &[case], &Errata::default()).to_json()).unwrap();
-        let blocks = |tag: &str, version, batch| {
-            let mut subject = Subject::new(tag.parse().unwrap(), cudnn::Version(version), 90);
-            (subject.input, subject.filter) = (vec![batch, 4, 9, 9], vec![8, 4, 3, 3]);
-            written.blocks(&subject).is_some()
-        };
-        assert!(blocks("ConvFwd_eng5_k2=4", 91900, 2));
-        assert!(
-            !blocks("ConvFwd_eng5_k2=3", 91900, 2)
-                && !blocks("ConvFwd_eng5_k2=4", 91901, 2)
-                && !blocks("ConvFwd_eng5_k2=4", 91900, 3)
-        );
     }
 }

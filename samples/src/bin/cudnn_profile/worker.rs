@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail};
 use common::check::checker::{Checker, Source};
 use common::check::inputs::Fill;
 use common::check::{kernel_names, limits, timing};
-use common::device::finding::Finding;
 use common::device::open;
 use common::lesson::{Bench, Lesson, Stop, nvrtc, plan_cache_file};
 use common::ops::workload::{Work, Workload};
@@ -46,11 +45,7 @@ pub fn work(args: &Args, folder: &Path) -> Result<()> {
         serde_json::from_slice(&std::fs::read(folder.join("assignment.json"))?)?;
     let events = File::options().append(true).open(folder.join("events"))?;
     let watch = Watch { events, quarantined: quarantined.into() };
-    let opened = open::open(&args.flags.device, args.flags.cudnn.as_deref()).and_then(|place| {
-        let how = "Run scripts/fetch_cudnn.sh, and name a GPU or a profile with --device. --list needs neither.";
-        Ok(place.target.ok_or_else(|| Finding::error("cudnn_missing", "profiling needs cuDNN, and the host has no plans", how))?)
-    });
-    let target = match opened {
+    let target = match open::open_target(&args.flags.device, args.flags.cudnn.as_deref()) {
         Ok(target) => target,
         Err(error) => {
             return watch.tell(&Event::Stopped(stop::classify(&error).0, format!("{error:#}")));
@@ -98,7 +93,7 @@ impl Worker<'_> {
         Ok(CaseResult {
             section: report.main,
             comparisons: report.comparisons,
-            warnings: report.warnings,
+            warnings: [report.warnings, lesson.checker.cautions()].concat(),
             ..result
         })
     }

@@ -66,6 +66,13 @@ impl Baseline {
         }
     }
 
+    /// Whether it has a result for one of these samples, from a GPU or else from no GPU.
+    pub fn has_any(&self, samples: &[String], on_gpus: bool) -> bool {
+        self.results
+            .iter()
+            .any(|old| samples.contains(&old.sample) && old.device.is_number() == on_gpus)
+    }
+
     pub fn compare(&self, results: &[TaskResult]) -> Changes {
         let mut changes = Changes::default();
         for now in results {

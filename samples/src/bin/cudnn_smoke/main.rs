@@ -6,7 +6,6 @@ mod result;
 mod runner;
 mod tasks;
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
@@ -19,7 +18,7 @@ use common::device::finding::{Finding, Severity};
 use common::device::open::Device;
 use common::report::output;
 use common::report::status::Status;
-use common::run::{entry, flags, stop};
+use common::run::{arguments, entry, flags, stop};
 use common::{Invalid, require, say};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
@@ -63,9 +62,9 @@ struct Args {
     /// Compare with an earlier --json report
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
-    /// Block these plans in every sample
+    /// Block these plans in every sample. It may be repeated
     #[arg(long, value_name = "FILE")]
-    errata: Option<PathBuf>,
+    errata: Vec<PathBuf>,
     /// Print one JSON object on stdout, and everything else on stderr
     #[arg(long)]
     json: bool,
@@ -91,10 +90,18 @@ fn main() -> ExitCode {
         Err(error) => {
             (report.status, report.reason) = (stop::classify(&error).0, format!("{error:#}"));
             output::aside(format_args!("{}: {}", report.status, report.reason));
+            // An earlier run's green file must not stand for this one.
+            if let Ok(Some(file)) = arguments::output_of("--junit") {
+                write_junit(&report, &file).unwrap_or_else(output::aside);
+            }
         }
     }
-    output::json(&report);
+    output::finish(&report);
     report.status.into()
+}
+
+fn write_junit(report: &Report, file: &Path) -> Result<()> {
+    Ok(files::write(file, report.junit()?)?)
 }
 
 /// Returns whether there is a verdict: `--list` has none.
@@ -103,7 +110,7 @@ fn run(report: &mut Report) -> Result<bool> {
     let names = select(&args, &Checkup::default())?.into_iter().map(|task| task.name).collect_vec();
     if args.list {
         say!("{}", names.join("\n"));
-        output::json(
+        output::finish(
             &serde_json::json!({"schema": common::report::json::SCHEMA, "status": "listed", "samples": names}),
         );
         return Ok(false);
@@ -118,7 +125,11 @@ fn run(report: &mut Report) -> Result<bool> {
     let on_gpus = asked.iter().all(|device| matches!(device, Device::Gpu(_)));
     require!(on_gpus || asked.len() == 1, "--device takes several GPUs, or one profile, or host");
     let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
-    args.errata.as_deref().map(cudnn::errata::Errata::load).transpose()?;
+    require!(
+        baseline.as_ref().is_none_or(|baseline| baseline.has_any(&names, on_gpus)),
+        "--baseline has none of this run's samples on this kind of device, so nothing could be compared"
+    );
+    flags::read_errata(&args.errata)?;
     let bin_dir = std::path::absolute(
         args.bin_dir.clone().unwrap_or(std::env::current_exe()?.with_file_name("")),
     )?;
@@ -129,7 +140,7 @@ fn run(report: &mut Report) -> Result<bool> {
     );
     // A file that cannot be written is better refused now than after an hour's soak.
     report.reason = "the run did not finish".into();
-    args.junit.iter().try_for_each(|file| anyhow::Ok(files::write(file, report.junit()?)?))?;
+    args.junit.iter().try_for_each(|file| write_junit(report, file))?;
 
     child::catch_interrupts()?;
     let started = Instant::now();
@@ -155,7 +166,7 @@ fn run(report: &mut Report) -> Result<bool> {
     report.baseline = baseline.map(|baseline| baseline.compare(&report.results));
     report.decide(&devices, args.expect_gpus);
     report.print();
-    args.junit.iter().try_for_each(|file| anyhow::Ok(files::write(file, report.junit()?)?))?;
+    args.junit.iter().try_for_each(|file| write_junit(report, file))?;
     Ok(true)
 }
 
@@ -199,6 +210,13 @@ fn call_doctor(bin_dir: &Path, args: &Args, asked: &[Device], on_gpus: bool) -> 
     }
     let mut checkup: Checkup = serde_json::from_str(&finished.stdout)
         .with_context(|| format!("the doctor {}: {}", finished.ending, finished.stderr))?;
+    // A lesson goes on to a cuDNN that works, but this is a test of the one that programs here get.
+    let is_stand_in = checkup.in_use().is_some_and(|cudnn| cudnn.source == cudnn::search::FETCHED);
+    for finding in checkup.findings.iter_mut().filter(|_| on_gpus) {
+        if finding.code == "arch_unsupported" || (is_stand_in && finding.code == "driver_too_old") {
+            finding.severity = Severity::Error;
+        }
+    }
     if asked == [Device::Host] {
         checkup.findings.iter_mut().for_each(|finding| finding.severity = Severity::Note);
     }
@@ -213,15 +231,12 @@ fn run_tasks(
 ) -> Result<Vec<TaskResult>> {
     let cudnn = checkup.in_use();
     let tasks = select(args, checkup)?;
-    let flags = [
-        ("--cudnn", cudnn.map(|cudnn| PathBuf::from(&cudnn.path))),
-        ("--errata", args.errata.clone()),
-    ];
-    let shared = flags
-        .into_iter()
-        .filter_map(|(flag, path)| {
-            Some([flag.into(), OsString::from(std::path::absolute(path?).ok()?)])
-        })
+    let folder =
+        args.cudnn.clone().filter(|_| cudnn.is_some()).or(cudnn.map(|at| (&at.path).into()));
+    let errata = args.errata.iter().map(|file| ("--errata", file));
+    let shared = folder.iter().map(|folder| ("--cudnn", folder)).chain(errata);
+    let shared = shared
+        .filter_map(|(flag, path)| Some([flag.into(), std::path::absolute(path).ok()?.into()]))
         .flatten()
         .collect();
 

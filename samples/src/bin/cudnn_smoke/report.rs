@@ -159,10 +159,6 @@ impl Report {
         let tested = if with(Status::Passed).count() == 0 { " No GPU was tested." } else { "" };
         (self.status, self.reason) =
             (status, format!("{text}. CUDA sees {gpus_found}{visible}.{tested}"));
-        if self.baseline.as_ref().is_some_and(|changes| changes.compared == 0) {
-            self.warnings
-                .push("the baseline has none of these results, so nothing was compared".into());
-        }
         if on_gpus && self.checkup.pci_cards > found {
             self.warnings.push(format!(
                 "the PCI bus has {}, and CUDA sees {found}",

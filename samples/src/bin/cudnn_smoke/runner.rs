@@ -95,7 +95,7 @@ impl Runner<'_> {
         command
             .arg("--json")
             .env("XDG_CACHE_HOME", &self.cache)
-            .env_remove("CUDNN_ERRATA_JSON_FILE");
+            .env_remove(common::run::arguments::ERRATA_VARIABLE);
         // cuDNN's log would otherwise be able to land in the JSON.
         if std::env::var_os("CUDNN_LOGDEST_DBG").is_some_and(|to| to == "stdout") {
             command.env("CUDNN_LOGDEST_DBG", "stderr");

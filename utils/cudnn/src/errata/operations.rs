@@ -7,7 +7,8 @@ const NAMES: &str = "ConvFwd ConvBwdData ConvBwdFilter Matmul Reduction Reshape 
     Sin Sqrt Tan Erf Identity Reciprocal Atan2 FloorMod ReluFwd TanhFwd SigmoidFwd EluFwd GeluFwd \
     SoftplusFwd SwishFwd GeluApproxTanhFwd ReluBwd TanhBwd SigmoidBwd EluBwd GeluBwd SoftplusBwd \
     SwishBwd GeluApproxTanhBwd CmpEq CmpNeq CmpGt CmpGe CmpLt CmpLe LogicalAnd LogicalOr \
-    LogicalNot GenIndex BinarySelect";
+    LogicalNot GenIndex BinarySelect DgradDreluBnBwd Resample Norm Sdpa SdpaFwd SdpaBwd \
+    BlockScaleQuantize BlockScaleDequantize MoeGroupedMatmul Transpose Slice Softmax";
 
 /// The rest of `tag` from where it stops being a chain of names, or `None` if it is one.
 pub fn unknown_part(tag: &str) -> Option<String> {

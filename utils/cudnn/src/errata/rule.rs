@@ -83,7 +83,7 @@ impl Rule {
 
     /// The narrowest rule that blocks `subject`: its knobs, version, architecture and shapes.
     pub fn for_exactly(id: &str, subject: &Subject) -> Self {
-        let exact = |dims: &[u64]| dims.iter().copied().map(Some).collect();
+        let exact = |dims: &[u64]| with_height(dims).into_iter().map(Some).collect();
         Rule {
             knobs: subject.tag.knobs.clone(),
             since: Some(subject.cudnn_version),
@@ -112,8 +112,15 @@ impl Rule {
     }
 }
 
+/// cudnn-frontend reads four sizes, and frameworks give it a 1-D problem with a height of 1.
+fn with_height(dims: &[u64]) -> Vec<u64> {
+    if let &[n, c, length] = dims { vec![n, c, 1, length] } else { dims.to_vec() }
+}
+
 fn shape_matches(pattern: &[Option<u64>], dims: &[u64]) -> bool {
-    let sizes_match = pattern.iter().zip(dims).all(|(want, size)| want.is_none_or(|w| w == *size));
+    let is_flat = matches!(pattern, [_, _, Some(1), _]);
+    let dims = if is_flat { with_height(dims) } else { dims.to_vec() };
+    let sizes_match = pattern.iter().zip(&dims).all(|(want, size)| want.is_none_or(|w| w == *size));
     pattern.is_empty() || (pattern.len() == dims.len() && sizes_match)
 }
 

@@ -104,3 +104,22 @@ fn written_rules_read_back() {
     assert!(errata.blocks(&plan).is_some());
     assert!(errata.blocks(&subject("ConvFwd_eng3_k2=7", 91901, 90)).is_none());
 }
+
+#[test]
+fn a_rule_for_a_1d_problem_has_four_sizes_and_one_with_three_still_holds() {
+    let mut subject = Subject::new("ConvFwd_eng5".parse().unwrap(), crate::Version(91900), 90);
+    (subject.input, subject.filter) = (vec![2, 4, 99], vec![8, 4, 3]);
+    let mut rule = Rule::for_exactly("flat", &subject);
+    assert_eq!([&rule.input, &rule.filter], [&[2, 4, 1, 99].map(Some), &[8, 4, 1, 3].map(Some)]);
+    assert_eq!(rule.mismatch(&subject), None);
+    rule.input.remove(2);
+    assert_eq!(rule.mismatch(&subject), None);
+}
+
+#[test]
+fn cudnn_frontends_own_tags_load() {
+    for tag in ["Dgrad_Drelu_BN_Bwd", "BnFinalize", "Resample_fwd", "Norm_Bwd", "RngOperation"] {
+        let text = format!(r#"{{"version": 1, "rules": [{{"operation": "{tag}", "engine": 0}}]}}"#);
+        assert_eq!(Errata::from_json(&text).unwrap().rules[0].operation, tag);
+    }
+}
