@@ -2,9 +2,12 @@
 """Time benchmarks/resnet50.txt in PyTorch's benchmark mode and with cudnn_profile, in one run.
 
     scripts/bench_pytorch.py --bin-dir target/release --tune 3
+    scripts/bench_pytorch.py --bin-dir target/release --transformer
 
-Both use PyTorch's cuDNN, GPU 0, f16, channels last and random data. Both replay a CUDA graph of
-about 300 µs between CUDA events, behind one untimed replay, and take the median of 30 samples.
+With --transformer it times attention, matmul, norms and a block in bf16, through their lessons.
+Convolutions are f16 and channels last. Both sides use PyTorch's cuDNN, GPU 0 and random data, and
+replay a CUDA graph of about 300 µs
+between CUDA events, behind one untimed replay, and take the median of 30 samples.
 It takes two minutes, and needs a PyTorch with `CUDAGraph.raw_cuda_graph_exec`, such as 2.11.
 The profiler's progress goes to stderr, and the table to stdout.
 """
@@ -22,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformer_benchmarks
 
 Json = dict[str, Any]
 
@@ -95,6 +99,35 @@ def pytorch_cudnn_folder() -> Path:
     return next(Path(line[line.index("/") :]).parent for line in mapped if "/libcudnn.so" in line)
 
 
+def compare_transformer(bin_dir: Path) -> int:
+    print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}")
+    print("| command | compared with | its µs | our µs | our speed |")
+    print("| --- | --- | ---: | ---: | ---: |")
+    failures = 0
+    for line in transformer_benchmarks.COMMANDS:
+        lesson, *flags = line.split()
+        flags += [
+            "--dtype",
+            "bf16",
+            "--device",
+            "0",
+            "--json",
+            "--cudnn",
+            str(pytorch_cudnn_folder()),
+        ]
+        ran = subprocess.run([bin_dir / lesson, *flags], stdout=subprocess.PIPE, check=False)
+        report = json.loads(ran.stdout)
+        failures += report["status"] != "passed"
+        if report["status"] == "passed":
+            for peer, ours, work in transformer_benchmarks.PEERS[lesson](report["problem"], report):
+                theirs = median_micros(work)
+                print(
+                    f"| `{line}` | {peer} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.2f}× |",
+                    flush=True,
+                )
+    return 1 if failures else 0
+
+
 def main() -> int:
     root = Path(__file__).resolve().parent.parent
     parser = argparse.ArgumentParser(
@@ -103,9 +136,12 @@ def main() -> int:
     parser.add_argument("--bin-dir", type=Path, default=root / "target/release")
     parser.add_argument("--problems", type=Path, default=root / "benchmarks/resnet50.txt")
     parser.add_argument("--tune", default="3", metavar="SECONDS")
+    parser.add_argument("--transformer", action="store_true")
     args, passed_on = parser.parse_known_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
+    if args.transformer:
+        return compare_transformer(args.bin_dir)
 
     command = [args.bin_dir / "cudnn_profile", "--problems", args.problems, "--op", "all"]
     command += ["--tune", args.tune, "--device", "0", "--no-cache", "--json"]

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformer_formulas
 from torch import Tensor
 from torch.nn import functional
 
@@ -81,6 +82,8 @@ def expected(problem: Json, data: Tensors) -> Tensors:
     def inputs(*names: str) -> Tensors:
         return {name: data[name].requires_grad_() for name in names}
 
+    if problem.get("family") in transformer_formulas.FAMILIES:
+        return transformer_formulas.FAMILIES[problem["family"]](problem, data)
     if "mixer_width" in problem:
         given = inputs("x", "w_proj", "w_mixer", "skip")
         p = [causal(data["x"][:, :, i], data["w_proj"][:, i]) for i in range(3)]
@@ -107,6 +110,8 @@ def bound(report: Json) -> float:
     problem = report["problem"]
     chosen = [plan for plan in report["plans"] if plan["tag"] == report["chosen"]]
     notes = {note for plan in chosen if plan["outcome"] == "passed" for note in plan["notes"]}
+    if "scale_1" in report["tensors"]:
+        return 2 * BOUNDS[problem["dtype"]]  # A block rounds twelve times from x to y.
     if problem["dtype"] == "i8" and "epilogue" in problem:
         return 1e-3  # An f32 epilogue may round a near-tie the other way.
     if problem["dtype"] == "f32" and notes & {"TENSOR_CORE", "DOWN_CONVERT_INPUTS"}:
@@ -118,6 +123,7 @@ def bound(report: Json) -> float:
 def confirm(folder: Path) -> bool:
     report = json.loads((folder / "report.json").read_bytes())
     data = {file.stem: torch.from_numpy(np.load(file)).double() for file in folder.glob("*.npy")}
+    report["tensors"] = list(data)
     errors = {
         name: float((data[name] - want).detach().norm() / want.detach().norm().clamp_min(1e-300))
         for name, want in expected(report["problem"], data).items()

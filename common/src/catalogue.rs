@@ -21,6 +21,9 @@ impl Least {
         ..Least::ANY
     };
 
+    /// For attention, with all the options that the samples use.
+    pub const ATTENTION: Least = Least::COMPILING.on_arch(80).with_cudnn(91000);
+
     pub const fn on_arch(self, arch: u32) -> Least {
         Least { arch, ..self }
     }
@@ -79,6 +82,13 @@ pub const LESSONS: &[Entry] = &[
         habit: Habit::WaitsForCompiler(DIRECT.with_cudnn(92400)),
         ..lesson("run_b2b_causal_conv1d", DIRECT.with_cudnn(92400))
     },
+    lesson("run_matmul", Least::COMPILING),
+    lesson("run_norm", Least::COMPILING.on_arch(80)),
+    lesson("run_pooling", Least::COMPILING.on_arch(80)),
+    lesson("run_attention", Least::ATTENTION),
+    lesson("run_attention_backward", Least::ATTENTION),
+    lesson("run_paged_attention", Least::ATTENTION),
+    lesson("run_transformer_block", Least::ATTENTION),
 ];
 
 pub const TOOLS: [&str; 4] = ["cudnn_doctor", "cudnn_profile", "cudnn_smoke", "cudnn_stress"];

@@ -11,6 +11,7 @@ use common::device::open::open;
 use common::numbers::float::{F16, HALF};
 use common::ops::conv::Problem;
 use common::ops::family::Family;
+use common::ops::registry::family;
 use common::ops::workload::Precision;
 use cudnn::{Heuristic, PlanFilter, Target, VariantPack};
 use gpu::Nvrtc;
@@ -126,6 +127,45 @@ fn on_gpu_the_device_reference_agrees_with_the_hosts() {
         let on_device = rig.check(&Job::new(&names[2..], &run)).unwrap();
         assert!(on_device.passed(), "{flags}: {on_device}");
         assert!((on_device.rel_error - on_host.rel_error).abs() < 1e-14, "{flags}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_the_device_references_of_matmul_and_attention_agree_with_the_hosts() {
+    let target = target("0");
+    for (name, flags) in [
+        ("matmul", "--batch 2 --m 33 --n 20 --k 47 --transpose a --dtype f32"),
+        ("matmul", "--m 9 --n 24 --k 32 --dtype bf16 --weights i8 --epilogue bias-gelu"),
+        (
+            "attention",
+            "--op backward --heads 4 --kv-heads 2 --seq-len 37 --kv-len 50 --head-dim 40 --mask bottom-right --window 9",
+        ),
+        (
+            "attention",
+            "--op backward --seq-len 40 --kv-len 9 --head-dim 256 --window 5 --layout bhsd --dtype f16",
+        ),
+    ] {
+        let workload = (family(name).unwrap().parse)(flags).unwrap().0;
+        let checker =
+            Checker::new(workload.clone(), Source { seed: 1, fill: Fill::Normal, load: None });
+        let rig = Rig::new(target.handle().unwrap(), Rc::new(checker)).unwrap();
+        let (outputs, inputs): (Vec<_>, Vec<_>) =
+            rig.checker.tensors.iter().partition(|tensor| tensor.output.is_some());
+        let [outputs, inputs] =
+            [outputs, inputs].map(|all| all.iter().map(|tensor| tensor.name).collect::<Vec<_>>());
+        let run = || {
+            let right = workload.compute(&rig.read_all(&inputs).unwrap(), Precision::Reference);
+            outputs.iter().for_each(|name| rig.write(name, &right[name]).unwrap());
+            Ok(())
+        };
+        let on_host = rig.check(&Job::new(&outputs, &run)).unwrap();
+        rig.use_device_reference(&nvrtc(&target)).unwrap();
+        let on_device = rig.check(&Job::new(&outputs, &run)).unwrap();
+        assert!(
+            on_device.passed() && (on_device.rel_error - on_host.rel_error).abs() < 1e-12,
+            "{flags}: {on_device}"
+        );
     }
 }
 

@@ -107,8 +107,9 @@ impl Checker {
             subjects.iter().try_for_each(|subject| self.mind_range(subject.tensor, &*ran.0))?;
         }
         let mut verdict = how_accurate(&mut subjects, ran)?;
-        verdict.fault =
-            verdict.fault.or(wrong.map(|fault| format!("on inputs of −1, 0 and 1, {fault}")));
+        verdict.fault = verdict
+            .fault
+            .or(wrong.map(|fault| format!("on the inputs that test whether it is right, {fault}")));
 
         let mut redraws = 0;
         while let Some(untested) =
@@ -160,12 +161,14 @@ impl Checker {
         // Inputs that were loaded from this folder stay as the user wrote them, unrounded.
         let real = |folder: &Path| folder.canonicalize().ok();
         let is_source = self.source.load.as_deref().is_some_and(|load| real(load) == real(folder));
-        for TensorDef { name, storage, input, .. } in &self.tensors {
-            if let Some(values) = self.given()?.inputs.get(name).filter(|_| !is_source) {
+        for TensorDef { name, storage, output, updates, .. } in &self.tensors {
+            let is_updated = *updates == Some(name);
+            let is_read = !is_source && (output.is_none() || is_updated);
+            if let Some(values) = self.given()?.inputs.get(name).filter(|_| is_read) {
                 npy::write(&folder.join(format!("{name}.npy")), storage, values)?;
             }
-            if let Some(values) = outputs.get(name) {
-                let next = if input.is_some() { "_next" } else { "" };
+            if let Some(values) = outputs.get(name).filter(|_| output.is_some()) {
+                let next = if is_updated { "_next" } else { "" };
                 npy::write(&folder.join(format!("{name}{next}.npy")), storage, values)?;
             }
         }
@@ -174,7 +177,8 @@ impl Checker {
 
     fn load(&self, folder: &Path) -> Result<Tensors> {
         let is_users = |tensor: &&TensorDef| {
-            tensor.input.as_ref().is_some_and(|input| input.usual != Draw::Derived)
+            let is_ours = |draw: &Draw| matches!(draw, Draw::Derived | Draw::Given(_));
+            tensor.input.as_ref().is_some_and(|input| !is_ours(&input.usual))
         };
         let read = |TensorDef { name, storage, .. }: &TensorDef| {
             let (values, lost) = npy::read(&folder.join(format!("{name}.npy")), storage)?;
@@ -188,7 +192,12 @@ impl Checker {
             self.cautions.borrow_mut().extend((lost > harmless).then_some(caution));
             Ok((*name, values))
         };
-        self.tensors.iter().filter(is_users).map(read).collect()
+        // Lengths and page tables stay the problem's own: cuDNN would follow wrong ones out of bounds.
+        let given = self
+            .tensors
+            .iter()
+            .filter_map(|tensor| Some(Ok((tensor.name, inputs::given(tensor)?))));
+        self.tensors.iter().filter(is_users).map(read).chain(given).collect()
     }
 
     /// An element that overflows or vanishes agrees with its reference whatever went into it.

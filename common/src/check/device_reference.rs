@@ -71,8 +71,8 @@ impl Results for DeviceResults {
         let found = compare(0)?;
         let (mut first, mut next) = (Vec::new(), found.first_wrong);
         while let Some(at) = next.filter(|_| first.len() < MISMATCHES_SHOWN) {
-            let axes =
-                storage.layout.strides(&storage.dims).into_iter().flatten().zip(&storage.dims);
+            let spec = storage.spec();
+            let axes = spec.strides().iter().zip(&storage.dims);
             let coordinates: Vec<u64> = axes.map(|(stride, size)| at / stride % size).collect();
             first.push(Mismatch {
                 index: linear_index(&coordinates, &storage.dims).unwrap_or(at),

@@ -44,6 +44,12 @@ pub fn generate(workload: &dyn Workload, seed: u64, kind: Kind) -> Tensors {
     derived(workload, workload.tensors().iter().filter_map(of).collect(), kind)
 }
 
+/// The values of an input that the problem itself fixes.
+pub fn given(tensor: &TensorDef) -> Option<Vec<f64>> {
+    let draw @ Draw::Given(_) = &tensor.input.as_ref()?.usual else { return None };
+    Some(values(tensor, draw, 0, Kind::Usual(Fill::Normal)))
+}
+
 /// Completes inputs with those that follow from them.
 pub fn derived(workload: &dyn Workload, mut inputs: Tensors, kind: Kind) -> Tensors {
     workload.derive(&mut inputs, matches!(kind, Kind::Exact { .. }));

@@ -145,6 +145,10 @@ impl Rig {
             (TensorRole::Scalar, DataType::I64, _) => (number as i64).into(),
             (TensorRole::Scalar, ..) => (number as f32).into(),
             (.., Ok(filled)) => filled.into(),
+            (_, DataType::I64, _) => {
+                let buffer = self.buffer_or_new(name, spec.bytes())?;
+                buffer.write(&(number as i64).to_le_bytes()).map(|()| buffer)?.into()
+            }
             _ => {
                 let dtype =
                     dtype.with_context(|| format!("{name} has a type that cannot be filled"))?;

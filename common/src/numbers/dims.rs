@@ -6,6 +6,7 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::dtype::DType;
+pub use super::sequences::Sequences;
 use crate::Invalid;
 
 /// Sizes as the flags take them.
@@ -14,8 +15,14 @@ pub fn commas(sizes: &[u64]) -> String {
 }
 
 /// Whole numbers separated by commas or `x`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
 pub struct Sizes(pub Vec<u64>);
+
+impl std::fmt::Display for Sizes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&commas(&self.0))
+    }
+}
 
 impl std::str::FromStr for Sizes {
     type Err = Invalid;
@@ -146,6 +153,8 @@ pub struct Storage {
     pub padded_dims: Vec<u64>,
     /// The group counts of dimensions 0 and 1.
     groups: [u64; 2],
+    /// For attention's tensors, this says how they lie, and `layout` does not.
+    pub sequences: Option<Sequences>,
 }
 
 /// One of the first two dimensions, for converting between logical and padded positions.
@@ -177,7 +186,18 @@ impl Axis {
 impl Storage {
     /// A tensor with no padded channels.
     pub fn new(dtype: DType, layout: Layout, dims: &[u64]) -> Storage {
-        Storage { dtype, layout, dims: dims.to_vec(), padded_dims: dims.to_vec(), groups: [1, 1] }
+        Storage {
+            dtype,
+            layout,
+            dims: dims.to_vec(),
+            padded_dims: dims.to_vec(),
+            groups: [1, 1],
+            sequences: None,
+        }
+    }
+
+    pub fn of_sequences(self, sequences: Sequences) -> Storage {
+        Storage { sequences: Some(sequences), ..self }
     }
 
     /// Pads dimensions 0 and 1. A size that overflows saturates, and so fails every size limit.
@@ -204,6 +224,10 @@ impl Storage {
     pub fn pack(&self, values: &[f64]) -> Vec<u8> {
         let ([outer, channels], pixels, lanes) = self.geometry();
         let mut bytes = vec![0; self.bytes() as usize];
+        if let Some(sequences) = &self.sequences {
+            sequences.pack(self.dtype, &self.dims, values, &mut bytes);
+            return bytes;
+        }
         let elements = bytes.par_chunks_exact_mut(self.dtype.bytes()).with_min_len(1 << 14);
         elements.enumerate().for_each(|(at, element)| {
             let (n, c, pixel) = if self.layout == Layout::Chwn {
@@ -225,6 +249,10 @@ impl Storage {
     pub fn unpack(&self, bytes: &[u8]) -> Vec<f64> {
         let ([outer, channels], pixels, lanes) = self.geometry();
         let mut values = vec![0.0; self.elements() as usize];
+        if let Some(sequences) = &self.sequences {
+            sequences.unpack(self.dtype, &self.dims, bytes, &mut values);
+            return values;
+        }
         let planes = values.par_chunks_mut(pixels).with_min_len((1 << 14) / pixels + 1);
         planes.enumerate().for_each(|(plane, values)| {
             let (n, c) = (outer.pad(plane / channels.size), channels.pad(plane % channels.size));

@@ -5,3 +5,4 @@ pub mod dims;
 pub mod dtype;
 pub mod float;
 pub mod npy;
+mod sequences;

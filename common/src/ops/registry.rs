@@ -12,8 +12,12 @@ use crate::device::finding::Finding;
 
 /// The first is the default.
 pub const FAMILIES: &[Entry] = &[
-    Entry::of::<super::conv::Problem>(), //
+    Entry::of::<super::conv::Problem>(),
     Entry::of::<super::causal::Causal>(),
+    Entry::of::<super::matmul::Matmul>(),
+    Entry::of::<super::norm::Normalisation>(),
+    Entry::of::<super::pooling::Pooled>(),
+    Entry::of::<super::attention::Attend>(),
 ];
 
 /// A problem, and similar ones to suggest if it has no plan.

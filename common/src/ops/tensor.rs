@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use check_kernels::Element;
 use cudnn::{DataType, TensorSpec};
 
-use crate::numbers::dims::{Layout, Storage};
+use crate::numbers::dims::{Layout, Sequences, Storage};
 use crate::numbers::dtype::DType;
+
+/// The relative error of a GPU's fast exp, tanh, erf and reciprocal root.
+pub const APPROXIMATION: f64 = 1e-5;
 
 /// Values by tensor name, each in logical order.
 pub type Tensors = BTreeMap<&'static str, Vec<f64>>;
@@ -130,9 +133,20 @@ impl DType {
 }
 
 impl Storage {
+    /// The same memory under other sizes, for an operation that wants another rank.
+    pub fn spec_as(&self, dims: &[u64]) -> TensorSpec {
+        Storage::new(self.dtype, self.layout, dims).spec()
+    }
+
     /// Its type, padded sizes and strides.
     pub fn spec(&self) -> TensorSpec {
         let spec = |layout| TensorSpec::new(self.dtype.into(), &self.padded_dims, layout);
+        if let (Some(Sequences { heads_last: true, .. }), &[_, heads, length, size]) =
+            (&self.sequences, &self.dims[..])
+        {
+            let strides = [(heads * size).saturating_mul(length), size, heads * size, 1];
+            return spec(cudnn::Layout::ChannelsFirst).with_strides(&strides);
+        }
         match self.layout {
             Layout::Nchw => spec(cudnn::Layout::ChannelsFirst),
             Layout::Nhwc => spec(cudnn::Layout::ChannelsLast),

@@ -41,6 +41,15 @@ pub fn words() -> Vec<OsString> {
     SETTLED.get().map_or_else(|| std::env::args_os().collect(), |(words, _)| words.clone())
 }
 
+/// Like [`words`], for a child that is to write no file.
+pub fn without_outputs() -> Vec<OsString> {
+    let mut words = words();
+    while let Some(at) = words.iter().position(|word| OUTPUTS.iter().any(|flag| word == flag)) {
+        words.drain(at..words.len().min(at + 2));
+    }
+    words
+}
+
 /// The errata file that the environment names.
 pub fn errata_from_variable() -> Option<PathBuf> {
     std::env::var_os(ERRATA_VARIABLE).filter(|file| !file.is_empty()).map(PathBuf::from)

@@ -12,6 +12,7 @@ use super::stop::{self, Stop};
 use crate::check::kernel_names;
 use crate::check::rig::{Job, Rig};
 use crate::check::timing::{self, Run};
+use crate::ops::tensor::rms;
 use crate::report::output;
 use crate::report::sheet::Sheet;
 use crate::report::status::{Outcome, Status};
@@ -103,10 +104,29 @@ impl Bench {
         self.sheet.row(pack.plan(), |row| row.rel_error.unwrap_or(f64::NAN))
     }
 
+    /// The relative L2 error of an output as it is now, with nothing taken from the GPU on the way.
+    pub fn error_from_inputs(&self, output: &str) -> Result<f64> {
+        let (expected, size) = self.rig.checker.given()?.expected(output)?;
+        let errors = self.read(output)?.into_iter().zip(expected).map(|(got, right)| got - right);
+        Ok(rms(&errors.collect_vec()) / size.rms)
+    }
+
     /// Records the times that [`cudnn::find`] gave these packs, and returns the fastest.
     pub fn winner(&self, packs: &[VariantPack], ranking: &[Timed]) -> Result<VariantPack> {
         self.sheet.set_times(ranking);
         Ok(packs[ranking.first().context("no plan could be timed")?.index].clone())
+    }
+
+    /// The fastest plan of each graph in a chain, and its µs. It is still to be checked.
+    pub fn fastest(&self, choices: &[Vec<Plan>]) -> Result<(Vec<VariantPack>, Vec<f64>)> {
+        // The packs are to share one workspace, so the largest is asked for first.
+        self.bind_all(&choices.concat())?;
+        let fastest = |plans: &Vec<Plan>| {
+            let packs = self.bind_all(plans)?;
+            let ranking = cudnn::find(self.handle(), &packs, Sampling::Race)?;
+            Ok((self.winner(&packs, &ranking)?, ranking[0].micros))
+        };
+        choices.iter().map(fastest).collect()
     }
 
     /// Makes what has passed the check the report's chosen plan, and times it. Returns µs.

@@ -54,10 +54,13 @@ impl Graphs for Vec<GraphBuilder> {
     }
 }
 
+/// A body, with its arguments and workload given.
+pub type Steps = Box<dyn FnOnce(&Lesson) -> Result<()>>;
+
 /// What the arguments ask for.
 pub struct Request {
     pub workload: Arc<dyn Workload>,
-    pub body: Box<dyn FnOnce(&Lesson) -> Result<()>>,
+    pub body: Steps,
     /// Similar workloads with their graphs, to suggest if this one has no plan.
     pub neighbours: Box<dyn Iterator<Item = (Arc<dyn Workload>, Vec<GraphBuilder>)>>,
 }

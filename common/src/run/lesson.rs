@@ -10,12 +10,13 @@ use cudnn::{BehaviorNote, Candidates, Graph, GraphBuilder, Plan, PlanFilter, Tar
 
 use super::bench::Bench;
 use super::flags::Flags;
+use super::folders::nvrtc;
 use super::no_plan::{self, USUAL_HEURISTICS};
 use super::stop;
 use super::wiring::Wiring;
 use crate::check::checker::{Checker, Source};
 use crate::check::rig::Rig;
-use crate::ops::workload::Workload;
+use crate::ops::workload::{Work, Workload};
 use crate::report::plan_table;
 use crate::report::sheet::Sheet;
 use crate::report::status::Status;
@@ -25,6 +26,8 @@ use crate::say;
 pub struct Lesson {
     pub sheet: Rc<Sheet>,
     pub checker: Rc<Checker>,
+    /// From this many FLOP on, the reference is computed on the GPU, where the workload has one there.
+    pub host_limit: f64,
     target: Target,
     filter: PlanFilter,
     flags: Flags,
@@ -82,10 +85,45 @@ impl Lesson {
         Ok(plans)
     }
 
+    /// Records up to `count` plans of a graph, the heuristics' best, built on threads.
+    pub fn plan_some(&self, graph: &GraphBuilder, count: usize) -> Result<Vec<Plan>> {
+        let graph = graph.build(&self.target)?;
+        let configs = graph.heuristics(&USUAL_HEURISTICS)?;
+        let (best, rest) = configs.split_at(count.min(configs.len()));
+        let mut candidates = self.filter.build_on_threads(best, rayon::current_num_threads())?;
+        if candidates.first_accepted().is_none() {
+            candidates.0.extend(self.filter.build_first(rest).0);
+        }
+        self.record(&graph, candidates)
+    }
+
+    /// Checks and times a chain of graphs as a comparison. On a GPU, returns their µs together.
+    pub fn compare_chain(
+        &self,
+        name: &str,
+        workload: &(impl Workload + Clone + 'static),
+        graphs: &[GraphBuilder],
+    ) -> Result<Option<f64>> {
+        let micros = self.compare(name, workload, |lesson| {
+            let plans = lesson.plan_chain(graphs)?;
+            let Some(bench) = lesson.bench()? else { return Ok(None) };
+            let chains = bench.check([bench.bind_all(&plans)?], |packs| {
+                packs.iter().try_for_each(|pack| pack.execute(bench.handle()))
+            })?;
+            bench.time(&chains[0]).map(Some)
+        })?;
+        Ok(micros.flatten())
+    }
+
     /// The workload's tensors on the GPU, with the inputs uploaded. A profile has none.
     pub fn bench(&self) -> Result<Option<Bench>> {
         let Some(handle) = self.target.handle() else { return Ok(None) };
         let rig = Rc::new(Rig::new(handle, self.checker.clone())?);
+        let workload = &self.checker.workload;
+        let is_large = matches!(workload.work(), Work::Flops(flops) if flops >= self.host_limit);
+        if is_large && workload.device_reference().is_some() && handle.cudnn().nvrtc().is_some() {
+            rig.use_device_reference(&nvrtc(handle.cudnn())?)?;
+        }
         Ok(Some(Bench { rig, sheet: self.sheet.clone(), dump: self.flags.dump.clone() }))
     }
 
@@ -125,7 +163,7 @@ pub fn start(
     checker: Rc<Checker>,
 ) -> Lesson {
     let sheet = Sheet::new(name, checker.workload.json()).into();
-    Lesson { sheet, checker, target, filter, flags, wiring: RefCell::default() }
+    Lesson { sheet, checker, host_limit: 5e10, target, filter, flags, wiring: RefCell::default() }
 }
 
 /// Runs `steps`, and then tests that the graphs which they recorded fit the workload.
@@ -150,6 +188,7 @@ pub fn beside<T>(
     let other = Lesson {
         sheet: main.sheet.beside(name, problem).into(),
         checker,
+        host_limit: main.host_limit,
         target: main.target.clone(),
         filter: no_compiling.into_iter().fold(main.filter.clone(), PlanFilter::without_behavior),
         flags: Flags { dump: None, ..main.flags.clone() },

@@ -24,7 +24,7 @@ impl Lesson {
 
 pub fn same_command(lesson: &Lesson, more: &[&OsStr]) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(&arguments::words()[1..]).args(more);
+    command.args(&arguments::without_outputs()[1..]).args(more);
     command.arg("--json").arg("--cudnn").arg(lesson.target().cudnn().folder());
     Ok(command)
 }

@@ -41,7 +41,7 @@ impl Wiring {
                     inputs.chain(constants.iter().map(|(constant, _)| *constant)).join(", ");
                 bail!("the graph reads {name}, which the workload lacks. It has {known}");
             }
-            self.read.extend((*role != TensorRole::Output).then(|| name.clone()));
+            self.read.extend(graph.reads(tensor).then(|| name.clone()));
             self.written.extend(graph.writes(tensor).then(|| name.clone()));
         }
         Ok(())

@@ -1,9 +1,12 @@
 //! Each reference's gradients against finite differences of its own forward pass.
 
 use common::check::inputs::{self, Fill, Kind};
+use common::ops::attention::Attend;
 use common::ops::causal::{BackToBack, Causal};
 use common::ops::conv::{Network, Problem};
 use common::ops::family::Family;
+use common::ops::norm::Normalisation;
+use common::ops::pooling::Pooled;
 use common::ops::tensor::Tensors;
 use common::ops::workload::{Precision, Workload};
 
@@ -74,5 +77,40 @@ fn the_last_causal_tap_meets_the_present() {
     for precision in [Precision::Reference, Precision::Working] {
         let outputs = Causal::parse(flags).unwrap().compute(&inputs.clone().into(), precision);
         assert_eq!(outputs["y"], [1.5, 12.5, 23.5]);
+    }
+}
+
+#[test]
+fn of_the_norms() {
+    for kind in ["layer", "rms", "batch", "instance"] {
+        let norm =
+            Normalisation::parse(&format!("--kind {kind} --input 2,3,5 --dtype f32")).unwrap();
+        let pairs = [("x", "dx"), ("scale", "dscale"), ("bias", "dbias")];
+        assert_gradients(&norm, &pairs[..if kind == "rms" { 2 } else { 3 }], weighted("y", "dy"));
+    }
+}
+
+#[test]
+fn of_pooling() {
+    for (kind, input) in itertools::iproduct!(["max", "avg"], ["1,2,5,6", "1,1,3,4,5"]) {
+        let flags =
+            format!("--kind {kind} --input {input} --window 3 --stride 2 --pad 1 --dtype f32");
+        assert_gradients(&Pooled::parse(&flags).unwrap(), &[("x", "dx")], weighted("y", "dy"));
+    }
+}
+
+#[test]
+fn of_attention() {
+    for options in [
+        "--seq-len 3 --kv-len 5",
+        "--seq-len 5 --kv-len 3 --mask bottom-right --window 2",
+        "--lengths 4,0,2 --alibi",
+        "--seq-len 4 --dropout 0.4",
+    ] {
+        let flags = format!("--op backward --heads 2 --kv-heads 1 --head-dim 3 --bias {options}");
+        let pairs = [("q", "dq"), ("k", "dk"), ("bias", "dbias"), ("v", "dv")];
+        // The host draws its dropout mask from v, which must then stay as it is.
+        let count = if options.contains("dropout") { 3 } else { 4 };
+        assert_gradients(&Attend::parse(&flags).unwrap(), &pairs[..count], weighted("o", "do"));
     }
 }

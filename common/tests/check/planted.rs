@@ -98,9 +98,18 @@ fn a_dropped_term_is_caught() {
     assert_caught(|checker, tensor| {
         let (seen, count) =
             (seen(checker, |trial| trial.inputs.clone()), tensor.storage.elements());
+        // Behind a ReLU or a saturation, an element may count for nothing.
+        let changes_a_result = |at: usize| {
+            let (given, run) = (
+                checker.given().unwrap(),
+                misreading(checker, tensor, move |values| values[at] = 0.0),
+            );
+            run.is_none_or(|run| run(given) != given.compute(Precision::Reference))
+        };
         let is_a_term = |at: usize| {
             let is_sizeable = |values: &Vec<f64>| values[at].abs() >= rms(values) / 2.0;
             seen.iter().all(|inputs| inputs.get(tensor.name).is_some_and(is_sizeable))
+                && changes_a_result(at)
         };
         let at =
             (count / 2..count).chain(0..count).map(|at| at as usize).find(|&at| is_a_term(at))?;

@@ -6,8 +6,10 @@ use common::check::bounds::Shortcuts;
 use common::check::trial::Trial;
 use common::check::verdict::Verdict;
 use common::numbers::dtype::DType;
+use common::ops::attention::Attend;
 use common::ops::conv::{Fused, Network, Problem};
 use common::ops::family::Family;
+use common::ops::registry::FAMILIES;
 use common::ops::tensor::Tensors;
 use common::ops::workload::{Precision, Workload};
 
@@ -134,4 +136,40 @@ fn a_check_that_could_not_fail_is_an_error() {
     let run = |trial: &Trial| trial.compute(Precision::Reference);
     let error = checker(Arc::new(zero)).check_on_host(Shortcuts::default(), run).unwrap_err();
     assert!(error.to_string().starts_with("no check of y could fail"), "{error}");
+}
+
+#[test]
+fn a_mask_that_is_off_by_one_fails() {
+    for (right, wrong) in [
+        ("--seq-len 512 --window 300", "--seq-len 512 --window 301"),
+        ("--seq-len 512 --window 300", "--seq-len 512 --window 299"),
+        (
+            "--seq-len 300 --kv-len 301 --mask bottom-right",
+            "--seq-len 300 --kv-len 301 --mask causal",
+        ),
+        (
+            "--seq-len 300 --kv-len 512 --lengths 400,500",
+            "--seq-len 300 --kv-len 512 --lengths 400,501",
+        ),
+    ] {
+        let [right, wrong] =
+            [right, wrong].map(|flags| Attend::parse(&format!("--heads 4 {flags}")).unwrap());
+        let run = |trial: &Trial| {
+            Trial::new(Arc::new(wrong.clone()), trial.inputs.clone()).compute(Precision::Working)
+        };
+        assert!(
+            !checker(Arc::new(right)).check_on_host(NARROW, run).unwrap().passed(),
+            "{wrong:?}"
+        );
+    }
+}
+
+#[test]
+fn a_problem_is_made_again_by_its_flags() {
+    for family in &FAMILIES[2..] {
+        let again =
+            |example: &Arc<dyn Workload>| Some((family.parse)(&example.flags()).ok()?.0.json());
+        let example = &(family.examples)()[0];
+        assert_eq!(again(example), Some(example.json()));
+    }
 }

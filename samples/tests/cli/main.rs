@@ -17,3 +17,4 @@ mod released;
 mod scripts;
 mod smoke;
 mod support;
+mod transformer;

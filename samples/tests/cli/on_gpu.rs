@@ -106,7 +106,9 @@ fn on_gpu_a_tuned_winner_runs_from_its_tag_and_is_cached_and_plotted() {
     assert!(result["advice"][2]["gain"].is_number());
     let (chosen, claimed) =
         (result["chosen"].as_str().unwrap(), result["time_us"].as_f64().unwrap());
-    let again = sandbox.run(&format!("run_with_external_config {problem} --plan {chosen}"));
+    let again = sandbox.run(&format!(
+        "run_with_external_config {problem} --op fprop --dtype f16 --layout nhwc --plan {chosen}"
+    ));
     assert_eq!(again.is("passed").chosen(), chosen);
     let plans = result["plans"].as_array().unwrap();
     let winner = plans.iter().find(|plan| plan["tag"] == chosen).unwrap();

@@ -66,7 +66,7 @@ fn a_good_machine_passes_with_its_identity_in_both_reports() {
     let machine = Machine::new(2);
     let ran =
         machine.smoke("--expect-gpus 2 --junit smoke.xml").is("passed").because("2 of 2 GPUs");
-    assert_eq!(ran.list("results").len(), 2 * (LESSONS.len() + 1));
+    assert_eq!(ran.list("results").len(), 2 * (LESSONS.len() + 3));
     let (xml, host) = (machine.0.read("smoke.xml"), ran.json["host"].as_str().unwrap());
     assert!(
         ["GPU-1", "0000:01:00.0", host, "failures=\"0\""].iter().all(|text| xml.contains(text)),

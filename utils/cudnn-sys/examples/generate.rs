@@ -15,6 +15,7 @@ const FUNCTIONS: &[&str] = &[
 const ATTRIBUTE_TYPES: &[&str] = &[
     "cudnnBackend(HeurMode|KnobType|NumericalNote|BehaviorNote|TensorReordering)_t",
     "cudnn(ConvolutionMode|PointwiseMode|ReduceTensorOp|NanPropagation|GenStatsMode)_t",
+    "cudnn(BackendNormMode|BackendNormFwdPhase|ResampleMode|PaddingMode|RngDistribution)_t",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

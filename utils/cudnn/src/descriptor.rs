@@ -71,6 +71,11 @@ values! {
     sys::cudnnPointwiseMode_t => POINTWISE_MODE, |v| v.0.to_string();
     sys::cudnnReduceTensorOp_t => REDUCTION_OPERATOR_TYPE, |v| v.0.to_string();
     sys::cudnnGenStatsMode_t => GENSTATS_MODE, |v| v.0.to_string();
+    sys::cudnnBackendNormMode_t => NORM_MODE, |v| v.0.to_string();
+    sys::cudnnBackendNormFwdPhase_t => NORM_FWD_PHASE, |v| v.0.to_string();
+    sys::cudnnResampleMode_t => RESAMPLE_MODE, |v| v.0.to_string();
+    sys::cudnnPaddingMode_t => PADDING_MODE, |v| v.0.to_string();
+    sys::cudnnRngDistribution_t => RNG_DISTRIBUTION, |v| v.0.to_string();
     sys::cudnnBackendHeurMode_t => HEUR_MODE, |v| v.0.to_string();
     sys::cudnnBackendTensorReordering_t => TENSOR_REORDERING_MODE, |v| v.0.to_string();
     sys::cudnnBackendKnobType_t => KNOB_TYPE, |v| crate::KnobType(v.0).to_string();

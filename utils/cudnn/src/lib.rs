@@ -57,8 +57,9 @@ pub use error::{Error, Result};
 pub use filter::{Candidate, Candidates, PlanFilter, Rejection};
 pub use find::{Sampling, Timed, find};
 pub use graph::{
-    Conv, ConvMode, Graph, GraphBuilder, Pointwise, Reduction, Tensor, TensorId, TensorInfo,
-    TensorRole,
+    Attended, Attention, AttentionGradients, Conv, ConvMode, Dropout, Graph, GraphBuilder, Mask,
+    Norm, NormGradients, NormInputs, Pointwise, Pool, Pooling, Reduction, Statistics, Tensor,
+    TensorId, TensorInfo, TensorRole,
 };
 pub use handle::Handle;
 pub use install::{InstallError, companion_folders, mapped_libraries};

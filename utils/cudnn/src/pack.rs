@@ -113,6 +113,15 @@ impl Plan {
             return Err(Error::Invalid("a plan for a device profile cannot execute".into()));
         };
         let (mut tensors, mut values) = (Vec::<&TensorInfo>::new(), Vec::new());
+        for (tensor, number) in graph.tensors().iter().filter_map(|t| Some((t, t.constant?))) {
+            tensors.push(tensor);
+            values.push(match tensor.spec.dtype() {
+                DataType::F64 => Value::F64(number),
+                DataType::I32 => Value::I32(number as i32),
+                DataType::I64 => Value::I64(number as i64),
+                _ => Value::F32(number as f32),
+            });
+        }
         for (id, value) in bindings {
             let (tensor, value) = (graph.tensor(id)?, value.into());
             let TensorInfo { name, spec, role, uid, overwrites, .. } = tensor;

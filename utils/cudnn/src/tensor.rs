@@ -107,6 +107,13 @@ impl TensorSpec {
         if span == u64::MAX { span } else { bits.div_ceil(8).try_into().unwrap_or(u64::MAX) }
     }
 
+    /// The same memory with two axes exchanged. Both must exist.
+    pub(crate) fn transposed(mut self, [a, b]: [usize; 2]) -> Self {
+        self.dims.swap(a, b);
+        self.strides.swap(a, b);
+        self
+    }
+
     pub(crate) fn with_dtype(self, dtype: DataType) -> Self {
         TensorSpec { dtype, ..self }
     }

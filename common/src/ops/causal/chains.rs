@@ -120,7 +120,7 @@ impl Causal {
             [self.rows("sum"), self.rows("dy"), self.named("b", &[1, dim, 1, 1])]
         } else {
             // Channels first, pointwise engines take only a matrix, so each row gets its own bias.
-            let ones = self.named("ones", &[batch, dim, 1, 1]);
+            let ones = self.named("row_ones", &[batch, dim, 1, 1]);
             let b = self.named("b", &[dim, 1, 1, 1]);
             graphs.push(Graph::function("row_b", [&ones, &b], |g, [ones, b]| {
                 g.conv_fprop(ones, b, Conv::new(2))

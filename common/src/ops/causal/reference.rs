@@ -95,7 +95,7 @@ impl Workload for Causal {
     }
 
     fn constants(&self) -> Vec<(&'static str, f64)> {
-        vec![("ones", 1.0), ("dw_before", 0.0), ("db_before", 0.0)]
+        vec![("ones", 1.0), ("row_ones", 1.0), ("dw_before", 0.0), ("db_before", 0.0)]
     }
 }
 

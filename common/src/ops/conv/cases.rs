@@ -36,12 +36,6 @@ const REPORTED: [(&str, &str); 7] = [
 ];
 
 pub fn cases() -> Vec<Case> {
-    let case = |name: &str, flags: &str, purpose, least| Case {
-        name: name.into(),
-        flags: flags.into(),
-        purpose,
-        least,
-    };
     let any = Least::ANY;
     let types = [("f64", any), ("f32", any), ("f16", any), ("bf16", any.on_arch(80))];
     let floats = iproduct!(["fprop", "dgrad", "wgrad"], types, ["nchw", "nhwc"]);
@@ -49,14 +43,13 @@ pub fn cases() -> Vec<Case> {
     let fp8 = ("fprop", ("f8", Least::COMPILING.on_arch(89)), "nhwc");
     let sweeps = floats.chain(int8).chain([fp8]).map(|(op, (dtype, least), layout)| {
         let flags = format!("--op {op} --dtype {dtype} --layout {layout}");
-        case(&format!("sweep-{op}-{dtype}-{layout}"), &flags, Purpose::Sweep, Some(least))
+        Case::new(&format!("sweep-{op}-{dtype}-{layout}"), &flags, Purpose::Sweep, least)
     });
     // cuDNN may refuse these outright, which is how it fixed some of them.
-    let reported = REPORTED
-        .map(|(report, flags)| case(&format!("reported-{report}"), flags, Purpose::Sweep, None));
-    let (load, soak) = (
-        case("load", LOAD, Purpose::Load, Some(any)),
-        case("soak", SOAK, Purpose::Soak, Some(any)),
-    );
+    let reported = REPORTED.map(|(report, flags)| {
+        Case::new(&format!("reported-{report}"), flags, Purpose::Sweep, None)
+    });
+    let (load, soak) =
+        (Case::new("load", LOAD, Purpose::Load, any), Case::new("soak", SOAK, Purpose::Soak, any));
     [load].into_iter().chain(sweeps).chain(reported).chain([soak]).collect()
 }

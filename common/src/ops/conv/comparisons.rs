@@ -16,15 +16,7 @@ pub fn compare_unfused(
 ) -> Result<Option<f64>> {
     let dtype = fused.problem.dtype;
     let intermediate = if dtype.bytes() == 1 { DType::F32 } else { dtype };
-    let micros = lesson.compare("unfused", fused, |lesson| {
-        let plans = lesson.plan_chain(&graph.split(intermediate.into()))?;
-        let Some(bench) = lesson.bench()? else { return Ok(None) };
-        let chains = bench.check([bench.bind_all(&plans)?], |packs| {
-            packs.iter().try_for_each(|pack| pack.execute(bench.handle()))
-        })?;
-        bench.time(&chains[0]).map(Some)
-    })?;
-    Ok(micros.flatten())
+    lesson.compare_chain("unfused", fused, &graph.split(intermediate.into()))
 }
 
 /// The fastest plan of another convolution. On a GPU, returns its µs.

@@ -12,12 +12,10 @@ use super::reference::convolve;
 use crate::numbers::activation::Activation;
 use crate::numbers::dims::{ChannelPadding, Storage};
 use crate::numbers::dtype::DType;
-use crate::ops::tensor::{Accuracy, Draw, Exactness, TensorDef, Tensors, rms};
+use crate::ops::tensor::{APPROXIMATION, Accuracy, Draw, Exactness, TensorDef, Tensors, rms};
 use crate::ops::workload::{Precision, Scale, Work, Workload};
 use crate::{Invalid, require};
 
-/// GPUs compute exp, tanh and erf with fast approximations.
-const APPROXIMATION: f64 = 1e-5;
 /// The formula's slope is taken at this many elements.
 const SLOPE_SAMPLES: usize = 512;
 

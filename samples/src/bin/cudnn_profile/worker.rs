@@ -64,7 +64,11 @@ pub fn work(args: &Args, folder: &Path) -> Result<()> {
 impl Worker<'_> {
     fn start(&self, workload: Arc<dyn Workload>, flags: Flags, source: Source) -> Result<Lesson> {
         let (filter, checker) = (flags.filter()?, Checker::new(workload, source));
-        Ok(lesson::start("cudnn_profile", flags, filter, self.target.clone(), checker.into()))
+        let mut lesson =
+            lesson::start("cudnn_profile", flags, filter, self.target.clone(), checker.into());
+        // `choose_reference` decides that here.
+        lesson.host_limit = f64::INFINITY;
+        Ok(lesson)
     }
 
     fn profile(&self, task: &Task) -> Result<CaseResult> {

@@ -18,21 +18,26 @@ const NOISE_MICROS: f64 = 2.0;
 
 /// A warning for each GPU that is much slower than the others of its model.
 pub fn slow_gpus(results: &[TaskResult], gpus: &[GpuInfo]) -> Vec<String> {
-    let time = |gpu: &GpuInfo| {
-        results.iter().find(|result| result.sample == LOAD && result.device == gpu.index)?.time_us
-    };
-    let warning = |gpu: &GpuInfo| {
+    let warning = |(gpu, load): (&GpuInfo, &String)| {
+        let time = |gpu: &GpuInfo| {
+            results
+                .iter()
+                .find(|result| result.sample == *load && result.device == gpu.index)?
+                .time_us
+        };
         let peers = gpus.iter().filter(|other| other.name == gpu.name && other.index != gpu.index);
         let usual = Timing::of(peers.filter_map(time).collect())?.micros;
         let ours = time(gpu).filter(|&ours| ours >= usual * SLOWER)?;
         Some(format!(
-            "GPU {} ({}) is {:.0}% slower than the others of its model: {ours:.1} µs against {usual:.1}",
+            "GPU {} ({}) is {:.0}% slower than the others of its model: {ours:.1} µs against {usual:.1}, in {load}",
             gpu.index,
             gpu.pci_address,
             (ours / usual - 1.0) * 100.0
         ))
     };
-    gpus.iter().filter_map(warning).collect()
+    let loads = results.iter().map(|result| &result.sample).filter(|name| name.starts_with(LOAD));
+    let of_gpu = |gpu| loads.clone().find_map(|load| warning((gpu, load)));
+    gpus.iter().filter_map(of_gpu).collect()
 }
 
 /// The part of an earlier report that is compared.

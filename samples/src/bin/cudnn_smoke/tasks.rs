@@ -6,7 +6,7 @@ use common::catalogue::{Habit, LESSONS, Least};
 use common::ops::family::{Case, Purpose};
 use common::ops::registry::FAMILIES;
 
-/// The task whose time is compared between GPUs.
+/// How the tasks start whose times are compared between GPUs.
 pub const LOAD: &str = "load";
 const STRESS: &str = "cudnn_stress";
 

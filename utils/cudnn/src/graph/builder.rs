@@ -19,6 +19,7 @@ pub struct GraphBuilder {
     pub(super) nodes: Vec<Node>,
     pub(super) dynamic_shapes: bool,
     pub(super) mistake: Option<Error>,
+    pub(super) may_be_unread: Vec<Tensor>,
 }
 
 impl GraphBuilder {
@@ -30,6 +31,7 @@ impl GraphBuilder {
             nodes: Vec::new(),
             dynamic_shapes: false,
             mistake: None,
+            may_be_unread: Vec::new(),
         }
     }
 
@@ -51,6 +53,17 @@ impl GraphBuilder {
         }
         let spec = TensorSpec::new(dtype, &vec![1; rank.min(9)], Layout::ChannelsFirst);
         self.input(name, spec.with_alignment(dtype.bytes()), TensorRole::Scalar)
+    }
+
+    /// Like [`Self::scalar_as`], with a value that never changes, and so is never bound.
+    pub fn constant(&mut self, value: f64, rank: usize, dtype: DataType) -> Tensor {
+        let tensor = self.scalar_as(&format!("constant#{}", self.tensors.len()), rank, dtype);
+        self.tensors[tensor.uid as usize - 1].constant = Some(value);
+        tensor
+    }
+
+    pub(super) fn constant_like(&mut self, other: Tensor, value: f64, dtype: DataType) -> Tensor {
+        self.constant(value, self.spec(other).map_or(1, |spec| spec.dims().len()), dtype)
     }
 
     /// Gives a result memory and a name. Other results stay virtual: they exist only inside a
@@ -149,7 +162,9 @@ impl GraphBuilder {
         }
         for (index, TensorInfo { name, spec, role, .. }) in self.tensors.iter().enumerate() {
             spec.validate(name)?;
-            let is_read = self.nodes.iter().any(|node| node.reads().contains(&index));
+            let is_read = self.nodes.iter().any(|node| node.reads().contains(&index))
+                || self.tensors.iter().any(|tensor| tensor.offsets == Some(index))
+                || self.may_be_unread.iter().any(|tensor| tensor.uid == index as i64 + 1);
             require!(
                 is_read || *role == TensorRole::Output,
                 "{name} is never read and is no output"
@@ -165,17 +180,27 @@ impl GraphBuilder {
         hex::encode(&Sha256::digest(format!("{text}\ndynamic={}", self.dynamic_shapes))[..16])
     }
 
-    /// Adds an operation with `N` results. `operands` follow its ports, with `None` at an unused one.
+    /// Like [`Self::add_all`], for an operation with `N` results.
     pub(super) fn add<const N: usize>(
         &mut self,
         operation: impl Operation,
         operands: impl IntoIterator<Item = impl Into<Option<Tensor>>>,
     ) -> [Tensor; N] {
-        let (tag, first) = (operation.tag(), self.tensors.len());
+        let results = self.add_all(operation, operands);
+        std::array::from_fn(|index| results[index])
+    }
+
+    /// Adds an operation. `operands` follow its ports, with `None` at an unused one.
+    pub(super) fn add_all(
+        &mut self,
+        operation: impl Operation,
+        operands: impl IntoIterator<Item = impl Into<Option<Tensor>>>,
+    ) -> Vec<Tensor> {
+        let (tag, first, count) = (operation.tag(), self.tensors.len(), operation.ports().1.len());
         let mut node = Node {
             operation: Arc::new(operation),
             inputs: Vec::new(),
-            outputs: (first..first + N).collect(),
+            outputs: (first..first + count).collect(),
             math: None,
         };
         let indices = operands.into_iter().map(|operand| operand.into().map(|t| self.index(t)));
@@ -186,10 +211,11 @@ impl GraphBuilder {
         let inferred = inferred.map_err(|error| Error::Invalid(format!("{tag}#{first}: {error}")));
         let mut results = self.keep_mistake(inferred).unwrap_or_default().into_iter();
         self.nodes.push(node);
-        std::array::from_fn(|offset| {
+        let add_result = |offset: usize| {
             let Inferred { spec, stored } = results.next().unwrap_or_else(placeholder);
             self.push(format!("{tag}#{}", first + offset), spec, TensorRole::Virtual, stored)
-        })
+        };
+        (0..count).map(add_result).collect()
     }
 
     pub(super) fn input(&mut self, name: &str, spec: TensorSpec, role: TensorRole) -> Tensor {
@@ -208,7 +234,16 @@ impl GraphBuilder {
     ) -> Tensor {
         let uid = self.next_uid();
         self.keep_mistake(spec.validate(&name));
-        self.tensors.push(TensorInfo { name, uid, spec, role, overwrites: None, stored });
+        self.tensors.push(TensorInfo {
+            name,
+            uid,
+            spec,
+            role,
+            overwrites: None,
+            stored,
+            offsets: None,
+            constant: None,
+        });
         Tensor { graph: self.id, uid }
     }
 
@@ -223,7 +258,7 @@ impl GraphBuilder {
         self.tensors.len() as i64 + 1
     }
 
-    fn change_result(
+    pub(super) fn change_result(
         &mut self,
         result: Tensor,
         change: impl FnOnce(&mut TensorInfo) -> Result<()>,
@@ -237,7 +272,7 @@ impl GraphBuilder {
         result
     }
 
-    fn keep_mistake<T>(&mut self, result: Result<T>) -> Option<T> {
+    pub(super) fn keep_mistake<T>(&mut self, result: Result<T>) -> Option<T> {
         result.map_err(|mistake| self.mistake.get_or_insert(mistake)).ok()
     }
 }

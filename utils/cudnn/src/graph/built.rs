@@ -29,8 +29,10 @@ impl GraphBuilder {
         self.validate()?;
         let (cudnn, tag) =
             (target.cudnn(), self.nodes.iter().map(|node| node.operation.tag()).join("_"));
-        let tensors: Vec<_> =
-            self.tensors.iter().map(|tensor| tensor.lower(cudnn)).try_collect()?;
+        let mut tensors = Vec::new();
+        for tensor in &self.tensors {
+            tensors.push(tensor.lower(cudnn, &tensors)?);
+        }
         let operations: Vec<_> = self
             .nodes
             .iter()
@@ -107,7 +109,15 @@ impl Graph {
     /// The tensors that execution needs a buffer or a value for.
     pub fn bound_tensors(&self) -> impl Iterator<Item = &TensorInfo> {
         let has_memory = |tensor: &&TensorInfo| tensor.role != TensorRole::Virtual;
-        self.tensors().iter().filter(has_memory).filter(|tensor| tensor.overwrites.is_none())
+        self.tensors()
+            .iter()
+            .filter(has_memory)
+            .filter(|tensor| tensor.overwrites.is_none() && tensor.constant.is_none())
+    }
+
+    /// Whether an operation reads this tensor. An output that is read may be just scratch memory.
+    pub fn reads(&self, tensor: &TensorInfo) -> bool {
+        self.0.source.nodes.iter().any(|node| node.reads().contains(&(tensor.uid as usize - 1)))
     }
 
     /// Whether execution writes to this tensor's buffer.

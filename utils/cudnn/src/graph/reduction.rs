@@ -58,7 +58,12 @@ impl Reduction {
 impl GraphBuilder {
     /// Reduces `x` over each axis where `dims` has size 1.
     pub fn reduce(&mut self, how: Reduction, x: Tensor, dims: &[u64]) -> Tensor {
-        self.add::<1>(Reduce { how, dims: dims.to_vec() }, [x])[0]
+        self.add::<1>(Reduce { how, dims: dims.to_vec(), in_groups: false }, [x])[0]
+    }
+
+    /// Like [`Self::sum`], where a size may also divide that of `x`. Only attention takes that.
+    pub(super) fn sum_in_groups(&mut self, x: Tensor, dims: &[u64]) -> Tensor {
+        self.add::<1>(Reduce { how: Reduction::Sum, dims: dims.to_vec(), in_groups: true }, [x])[0]
     }
 
     /// Sums `x` over each axis where `dims` has size 1.
@@ -77,6 +82,7 @@ impl GraphBuilder {
 struct Reduce {
     how: Reduction,
     dims: Vec<u64>,
+    in_groups: bool,
 }
 
 impl Operation for Reduce {
@@ -94,7 +100,9 @@ impl Operation for Reduce {
 
     fn infer(&self, inputs: &[&TensorInfo]) -> Result<Vec<Inferred>> {
         let (small, full) = (&self.dims, inputs[0].spec.dims());
-        let axes_fit = small.iter().zip(full).all(|(small, full)| small == full || *small == 1);
+        let axes_fit = small.iter().zip(full).all(|(small, full)| {
+            small == full || *small == 1 || (self.in_groups && full.checked_rem(*small) == Some(0))
+        });
         require!(small.len() == full.len() && axes_fit, "{small:?} does not broadcast to {full:?}");
         Ok(vec![Inferred::from(inputs, small)])
     }

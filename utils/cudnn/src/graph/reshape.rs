@@ -44,11 +44,11 @@ impl Operation for Reshape {
     fn infer(&self, inputs: &[&TensorInfo]) -> Result<Vec<Inferred>> {
         let x = &inputs[0].spec;
         let view = |dims: &[u64]| TensorSpec::new(x.dtype(), dims, x.layout());
-        let (mut dims, mut strides) = (x.dims().to_vec(), x.strides().to_vec());
+        let (dims, strides) = (x.dims(), x.strides());
         let spec = match *self {
             Reshape::To(ref to) => {
                 let count = |dims: &[u64]| dims.iter().try_fold(1u64, |n, &d| n.checked_mul(d));
-                require!(count(to) == count(&dims), "{dims:?} and {to:?} differ in size");
+                require!(count(to) == count(dims), "{dims:?} and {to:?} differ in size");
                 view(to)
             }
             Reshape::Exchanging([a, b]) => {
@@ -57,9 +57,7 @@ impl Operation for Reshape {
                     "{dims:?} has no axis {}",
                     a.max(b)
                 );
-                dims.swap(a, b);
-                strides.swap(a, b);
-                view(&dims).with_strides(&strides)
+                view(dims).with_strides(strides).transposed([a, b])
             }
         };
         Ok(vec![Inferred { spec, stored: inputs[0].stored }])

@@ -37,9 +37,11 @@ impl GraphBuilder {
             let tensor = &self.tensors[index];
             let is_scalar = tensor.role == TensorRole::Scalar;
             let role = if is_scalar { TensorRole::Scalar } else { TensorRole::Input };
-            *added
-                .entry(index)
-                .or_insert_with(|| graph.input(&tensor.name, in_memory(tensor), role))
+            *added.entry(index).or_insert_with(|| {
+                let input = graph.input(&tensor.name, in_memory(tensor), role);
+                graph.tensors[input.uid as usize - 1].constant = tensor.constant;
+                input
+            })
         };
         let mut operands = node.inputs.iter().map(|input| input.map(&mut add_input)).collect_vec();
 

@@ -79,6 +79,10 @@ pub struct TensorInfo {
     /// The uid of the input whose buffer it is written to: see [`crate::GraphBuilder::update`].
     pub overwrites: Option<i64>,
     pub(super) stored: Stored,
+    /// The index of the tensor that says where each batch entry starts, if it is ragged.
+    pub(super) offsets: Option<usize>,
+    /// A scalar's value, if the graph itself holds it.
+    pub(crate) constant: Option<f64>,
 }
 
 /// The type that a tensor has, or would have, in memory.
@@ -90,7 +94,12 @@ pub(super) struct Stored {
 }
 
 impl TensorInfo {
-    pub(super) fn lower(&self, cudnn: Cudnn) -> Result<Arc<Descriptor>> {
+    /// `earlier` has the descriptors of the tensors before it.
+    pub(super) fn lower(
+        &self,
+        cudnn: Cudnn,
+        earlier: &[Arc<Descriptor>],
+    ) -> Result<Arc<Descriptor>> {
         let spec = &self.spec;
         cudnn.require_version(spec.dtype().since(), format_args!("{:?}", spec.dtype()))?;
         let mut descriptor = Descriptor::new(cudnn, kind!(TENSOR), &self.name)?
@@ -113,6 +122,9 @@ impl TensorInfo {
             let reordering = Named(Reordering::CUDNN_TENSOR_REORDERING_INT8x32, "INT8x32");
             descriptor = descriptor.set_named(attr!(TENSOR_REORDERING_MODE), reordering)?;
         }
+        if let Some(index) = self.offsets {
+            descriptor = descriptor.link(attr!(TENSOR_RAGGED_OFFSET_DESC), &[&earlier[index]])?;
+        }
         descriptor.finalize()
     }
 
@@ -122,5 +134,7 @@ impl TensorInfo {
         let (dtype, dims, strides) = (spec.dtype().raw().1, spec.dims(), spec.strides());
         let (lanes, alignment, reordered) = (spec.lanes(), spec.alignment(), spec.is_reordered());
         format!("{role:?} {dtype} {dims:?} {strides:?} {lanes} {alignment} {reordered}")
+            + &self.offsets.map_or(String::new(), |index| format!(" ragged {index}"))
+            + &self.constant.map_or(String::new(), |value| format!(" = {value}"))
     }
 }

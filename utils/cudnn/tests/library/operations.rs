@@ -15,7 +15,10 @@ fn sigmoid(a: f64) -> f64 {
 }
 
 /// Each with the gradient that belongs to it.
-const ACTIVATIONS: [(Pointwise, Pointwise, fn(f64) -> f64); 11] =
+type Function = fn(f64) -> f64;
+type Relation<T> = fn(&T, &T) -> bool;
+
+const ACTIVATIONS: [(Pointwise, Pointwise, Function); 11] =
     [
         (Relu, ReluBackward, |a| a.max(0.0)),
         (LeakyRelu { slope: 0.2 }, LeakyReluBackward { slope: 0.2 }, |a| a.max(0.2 * a)),
@@ -69,7 +72,7 @@ const ARITHMETIC: [(Pointwise, &str, Formula); 27] = [
     (Div, "bb", |_, _| 1.0),
 ];
 
-const COMPARISONS: [(Pointwise, fn(&f64, &f64) -> bool); 6] = [
+const COMPARISONS: [(Pointwise, Relation<f64>); 6] = [
     (Equal, f64::eq),
     (NotEqual, f64::ne),
     (Greater, f64::gt),
@@ -137,8 +140,8 @@ fn cases() -> Vec<Case> {
         };
         cases.push(case(build, move |_, a, b| pick(f(&a, &b), a, b)));
     }
-    let logic: [(Pointwise, fn(bool, bool) -> bool); 3] =
-        [(And, |p, q| p && q), (Or, |p, q| p || q), (Not, |p, _| !p)];
+    let logic: [(Pointwise, Relation<bool>); 3] =
+        [(And, |p, q| p & q), (Or, |p, q| p | q), (Not, |p, _| !p)];
     for (mode, f) in logic {
         let build = |g: &mut GraphBuilder, a, b| {
             let mut truths = vec![g.pointwise(Less, &[a, b])];
@@ -149,9 +152,14 @@ fn cases() -> Vec<Case> {
             let holds = g.pointwise(mode, &truths);
             select(g, a, b, holds)
         };
-        cases.push(case(build, move |_, a, b| pick(f(a < b, a.abs() > b), a, b)));
+        cases.push(case(build, move |_, a, b| pick(f(&(a < b), &(a.abs() > b)), a, b)));
     }
-    cases.push(case(|g, a, _| g.pointwise(Index { axis: 1 }, &[a]), |at, _, _| (at % 16) as f64));
+    let by_channel = |g: &mut GraphBuilder, a, b| {
+        let sum = g.pointwise(Add, &[a, b]);
+        let channel = g.pointwise(Index { axis: 1 }, &[sum]);
+        g.pointwise(Mul, &[sum, channel])
+    };
+    cases.push(case(by_channel, |at, a, b| (a + b) * (at % 16) as f64));
     cases
 }
 
@@ -248,12 +256,13 @@ fn on_gpu_an_integer_scalar_and_an_update_in_place() {
 #[ignore = "needs a GPU"]
 fn on_gpu_an_output_has_the_strides_that_were_set() {
     let target = handle().into();
-    let graph = Graph::function("y", [&("a", spec())], |g, [a]| {
-        let y = g.pointwise(Neg, &[a]);
-        g.with_strides(y, &[1024, 1, 256, 32])
+    let (graph, w) = after_a_copy(&target, |g, t| {
+        let y = g.pointwise(Neg, &[t]);
+        let y = g.with_strides(y, &[1024, 1, 256, 32]);
+        g.output("y", y);
     });
     let y = poisoned(&target, 2 * COUNT);
-    execute(&graph.build(&target).unwrap(), vec![("y", (&y).into())]).unwrap();
+    execute(&graph, vec![("w", w), ("y", (&y).into())]).unwrap();
     let y = floats(&y);
     let (written, gaps): (Vec<_>, Vec<_>) = y.chunks(32).map(|pixel| pixel.split_at(16)).unzip();
     assert_close("y", &written.concat(), |at| -a_at(at)).unwrap();

@@ -1,0 +1,156 @@
+//! One step of decoding: a query for each sequence, over keys and values that lie in pages.
+
+use clap::Args;
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+use serde_json::json;
+
+use super::problem::{Attend, FAMILY, HeadFlags};
+use crate::numbers::dims::{Layout, Sequences, Sizes, Storage};
+use crate::numbers::dtype::DType;
+use crate::ops::family::{self, Family, require_sizes};
+use crate::ops::tensor::{Draw, TensorDef, Tensors};
+use crate::ops::workload::{Precision, Scale, Work, Workload};
+use crate::{Invalid, require};
+
+#[derive(Debug, Clone, Args)]
+#[command(about = None, long_about = None)]
+pub struct PagedFlags {
+    #[command(flatten)]
+    heads: HeadFlags,
+    /// The keys that each sequence has so far [default: uneven ones, of up to 1000]
+    #[arg(long, value_name = "A,B,…")]
+    lengths: Option<Sizes>,
+    /// The keys in one page, a power of two
+    #[arg(long, default_value_t = 16, allow_negative_numbers = true)]
+    page_size: u64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Paged {
+    /// The same step, had the pages been gathered.
+    pub gathered: Attend,
+    pub page_size: u64,
+}
+
+impl Paged {
+    fn pages_per_sequence(&self) -> u64 {
+        self.gathered.kv_len / self.page_size
+    }
+
+    /// The cache of keys, and that of values.
+    pub fn cache(&self) -> Storage {
+        let Attend { batch, kv_heads, head_dim, dtype, .. } = self.gathered;
+        let dims = [batch * self.pages_per_sequence(), kv_heads, self.page_size, head_dim];
+        Storage::new(dtype, Layout::Nchw, &dims).of_sequences(Sequences {
+            heads_last: true,
+            lengths: None,
+            is_ragged: false,
+        })
+    }
+
+    /// Each sequence's pages, in order.
+    pub fn table(&self) -> Storage {
+        Storage::new(
+            DType::I32,
+            Layout::Nchw,
+            &[self.gathered.batch, 1, self.pages_per_sequence(), 1],
+        )
+    }
+
+    fn gather(&self, inputs: &Tensors) -> Tensors {
+        let (heads, run) =
+            (self.gathered.kv_heads as usize, (self.page_size * self.gathered.head_dim) as usize);
+        let from = |cache: &[f64]| {
+            let sequences = inputs["page_table"].chunks(self.pages_per_sequence() as usize);
+            let runs = itertools::iproduct!(sequences, 0..heads).flat_map(|(pages, head)| {
+                pages.iter().map(move |&page| page as usize * heads + head)
+            });
+            runs.flat_map(|index| &cache[index * run..][..run]).copied().collect()
+        };
+        [
+            ("q", inputs["q"].clone()),
+            ("k", from(&inputs["k_pages"])),
+            ("v", from(&inputs["v_pages"])),
+        ]
+        .into()
+    }
+}
+
+impl Workload for Paged {
+    fn flags(&self) -> String {
+        family::as_flags(&self.json())
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let Attend { batch, heads, kv_heads, head_dim, lengths, dtype, .. } = &self.gathered;
+        json!({"family": FAMILY, "batch": batch, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim,
+               "lengths": lengths, "page_size": self.page_size, "dtype": dtype})
+    }
+
+    fn tensors(&self) -> Vec<TensorDef> {
+        let input = |name, storage| TensorDef::input(name, storage, Draw::Normal(1.0), Draw::Signs);
+        let mut pages: Vec<f64> = (0..self.table().elements()).map(|page| page as f64).collect();
+        pages.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
+        let tensors = [
+            input("q", self.gathered.queries()),
+            input("k_pages", self.cache()),
+            input("v_pages", self.cache()),
+            TensorDef::input("page_table", self.table(), Draw::Given(pages), None),
+            TensorDef::output("o", self.gathered.queries(), self.gathered.accuracy()),
+        ];
+        tensors.into_iter().chain(self.gathered.length_tensors()).collect()
+    }
+
+    /// Decoding reads each key and value once, and does little else.
+    fn work(&self) -> Work {
+        let keys: u64 = self.gathered.each_length(1).iter().sum();
+        Work::Bytes(4.0 * keys as f64 * (self.gathered.kv_heads * self.gathered.head_dim) as f64)
+    }
+
+    fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
+        self.gathered.attend(&self.gather(inputs), None, precision)
+    }
+
+    fn scale(&self, inputs: &Tensors, output: &str) -> Scale {
+        self.gathered.scale(&self.gather(inputs), output)
+    }
+
+    fn derive(&self, inputs: &mut Tensors, is_exact: bool) {
+        if is_exact {
+            self.gathered.sharpen(inputs, "k_pages");
+        }
+    }
+}
+
+impl Family for Paged {
+    const NAME: &str = FAMILY;
+
+    type Flags = PagedFlags;
+
+    fn from_flags(
+        PagedFlags { heads, lengths, page_size }: PagedFlags,
+        _: Option<&Paged>,
+    ) -> Result<Paged, Invalid> {
+        require_sizes(&[("page-size", page_size)], 1 << 16)?;
+        require!(page_size.is_power_of_two(), "--page-size {page_size} is no power of two");
+        let uneven =
+            (0..heads.batch.unwrap_or(4).min(1 << 16)).map(|sequence| 1000 - sequence * 331 % 1000);
+        let lengths = lengths.unwrap_or_else(|| Sizes(uneven.collect()));
+        let longest = lengths.0.iter().copied().max().unwrap_or(0).clamp(1, 1 << 24);
+        let gathered = heads.attend([1, longest.next_multiple_of(page_size)], Some(lengths))?;
+        let paged = Paged { gathered, page_size };
+        let pages = paged.table().elements();
+        require!(
+            pages <= 1 << 22,
+            "--page-size {page_size} makes {pages} pages, and the most is 2²²"
+        );
+        Ok(paged)
+    }
+
+    fn neighbours(&self) -> Vec<Paged> {
+        let head_dim = self.gathered.head_dim.next_multiple_of(8).min(128);
+        vec![Paged { gathered: Attend { head_dim, ..self.gathered.clone() }, ..*self }]
+    }
+}

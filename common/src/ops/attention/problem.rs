@@ -1,0 +1,240 @@
+//! Attention's flags, and the shapes of its tensors.
+
+use std::ops::Range;
+
+use clap::Args;
+use serde::Serialize;
+
+use crate::numbers::dims::{Layout, Sequences, Sizes, Storage};
+use crate::numbers::dtype::DType;
+use crate::ops::family::{Pass, require_sizes};
+use crate::{Invalid, require};
+
+pub(super) const FAMILY: &str = "attention";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mask {
+    None,
+    Causal,
+    BottomRight,
+}
+
+crate::spelled!(Mask { None: "none", Causal: "causal", BottomRight: "bottom-right" "bottom_right" });
+
+/// The order of batch, sequence, heads and a head's channels in memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Bshd,
+    Bhsd,
+}
+
+crate::spelled!(Order { Bshd: "bshd", Bhsd: "bhsd" });
+
+#[derive(Debug, Clone, Args)]
+#[command(about = None, long_about = None, next_help_heading = "The problem")]
+pub struct HeadFlags {
+    /// B, the number of sequences [default: 2, or as many as --lengths has]
+    #[arg(long, allow_negative_numbers = true)]
+    pub batch: Option<u64>,
+    /// H, the heads of the queries
+    #[arg(long, default_value_t = 8, allow_negative_numbers = true)]
+    pub heads: u64,
+    /// The heads of the keys and values. It divides H [default: H]
+    #[arg(long, allow_negative_numbers = true)]
+    pub kv_heads: Option<u64>,
+    /// D, the channels of one head
+    #[arg(long, default_value_t = 64, allow_negative_numbers = true)]
+    pub head_dim: u64,
+    /// bf16 or f16
+    #[arg(long, default_value = "bf16")]
+    pub dtype: DType,
+}
+
+#[derive(Debug, Clone, Args)]
+#[command(about = None, long_about = None)]
+pub struct AttentionFlags {
+    #[command(flatten)]
+    heads: HeadFlags,
+    /// S, the queries of a sequence [default: 256, or the longest of --lengths]
+    #[arg(long, allow_negative_numbers = true)]
+    seq_len: Option<u64>,
+    /// The keys of a sequence [default: S]
+    #[arg(long, allow_negative_numbers = true)]
+    kv_len: Option<u64>,
+    /// none, causal, or bottom-right, which is causal counted from the ends
+    #[arg(long, default_value = "none")]
+    mask: Mask,
+    /// A query sees its last N keys, its own included. With no other mask, this is causal
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    window: Option<u64>,
+    /// The real length of each sequence. The rest is padding
+    #[arg(long, value_name = "A,B,…")]
+    lengths: Option<Sizes>,
+    /// Store the sequences of --lengths one straight after another, with no padding
+    #[arg(long)]
+    ragged: bool,
+    /// Add a tensor of (1, H, S, KV length) to the scores
+    #[arg(long)]
+    bias: bool,
+    /// Add ALiBi's penalty for distance. With no other mask, this is causal
+    #[arg(long)]
+    alibi: bool,
+    /// Zero each weight with this probability
+    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
+    dropout: f64,
+    /// bshd or bhsd
+    #[arg(long, default_value = "bshd")]
+    layout: Order,
+    /// forward, or backward, which runs both passes
+    #[arg(long, default_value = "forward")]
+    op: Pass,
+}
+
+/// o = softmax(q·kᵀ/√D)·v, and the gradients for a given do.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Attend {
+    pub batch: u64,
+    pub heads: u64,
+    pub kv_heads: u64,
+    pub seq_len: u64,
+    pub kv_len: u64,
+    pub head_dim: u64,
+    pub mask: Mask,
+    pub window: Option<u64>,
+    pub lengths: Option<Sizes>,
+    pub ragged: bool,
+    pub bias: bool,
+    pub alibi: bool,
+    pub dropout: f64,
+    pub dtype: DType,
+    pub layout: Order,
+    pub op: Pass,
+}
+
+impl HeadFlags {
+    /// Plain attention with these heads.
+    pub(super) fn attend(
+        self,
+        [seq_len, kv_len]: [u64; 2],
+        lengths: Option<Sizes>,
+    ) -> Result<Attend, Invalid> {
+        let HeadFlags { heads, head_dim, dtype, .. } = self;
+        let counted = lengths.as_ref().map(|lengths| lengths.0.len() as u64);
+        let (batch, kv_heads) =
+            (self.batch.or(counted).unwrap_or(2), self.kv_heads.unwrap_or(heads));
+        require_sizes(&[("batch", batch), ("heads", heads), ("kv-heads", kv_heads)], 65_535)?;
+        require_sizes(&[("head-dim", head_dim)], 4096)?;
+        require!(heads % kv_heads == 0, "--kv-heads {kv_heads} does not divide --heads {heads}");
+        require!(dtype.bytes() == 2, "--dtype {dtype}: the types are bf16 and f16");
+        if let Some(lengths) = &lengths {
+            require!(
+                counted == Some(batch),
+                "--lengths {lengths} does not have --batch {batch} values"
+            );
+            let longest = lengths.0.iter().copied().max().unwrap_or(0);
+            require_sizes(&[("lengths", longest)], seq_len.max(kv_len).min(1 << 24))?;
+        }
+        require_sizes(&[("seq-len", seq_len), ("kv-len", kv_len)], 1 << 24)?;
+        Ok(Attend {
+            batch,
+            heads,
+            kv_heads,
+            seq_len,
+            kv_len,
+            head_dim,
+            lengths,
+            dtype,
+            mask: Mask::None,
+            window: None,
+            ragged: false,
+            bias: false,
+            alibi: false,
+            dropout: 0.0,
+            layout: Order::Bshd,
+            op: Pass::Forward,
+        })
+    }
+}
+
+impl AttentionFlags {
+    pub(super) fn checked(self) -> Result<Attend, Invalid> {
+        let AttentionFlags { window, ragged, bias, alibi, dropout, layout, op, .. } = self;
+        let longest = self.lengths.as_ref().and_then(|lengths| lengths.0.iter().copied().max());
+        let seq_len = self.seq_len.or(longest).unwrap_or(256);
+        let plain = self.heads.attend([seq_len, self.kv_len.unwrap_or(seq_len)], self.lengths)?;
+        window.iter().try_for_each(|&window| require_sizes(&[("window", window)], 1 << 24))?;
+        require!((0.0..1.0).contains(&dropout), "--dropout {dropout}: expected 0 to under 1");
+        require!(!ragged || longest.is_some(), "--ragged needs --lengths");
+        require!(
+            !ragged || layout == Order::Bshd,
+            "--ragged needs --layout bshd, and not {layout}"
+        );
+        let most = plain.queries().elements().max(plain.keys().elements());
+        require!(
+            !ragged || most < 1 << 31,
+            "--ragged counts in i32, and a tensor has {most} elements"
+        );
+        let looks_back = self.mask == Mask::None && (window.is_some() || alibi);
+        let mask = if looks_back { Mask::Causal } else { self.mask };
+        Ok(Attend { mask, window, ragged, bias, alibi, dropout, layout, op, ..plain })
+    }
+}
+
+impl Attend {
+    /// How many queries and keys a sequence has.
+    pub(super) fn lengths_of(&self, sequence: usize) -> [u64; 2] {
+        let length = self.lengths.as_ref().map_or(u64::MAX, |lengths| lengths.0[sequence]);
+        [self.seq_len.min(length), self.kv_len.min(length)]
+    }
+
+    /// Each sequence's number of queries (`side` 0) or keys (`side` 1).
+    pub(super) fn each_length(&self, side: usize) -> Vec<u64> {
+        (0..self.batch as usize).map(|sequence| self.lengths_of(sequence)[side]).collect()
+    }
+
+    /// The keys that a query sees.
+    pub(super) fn visible(&self, sequence: usize, query: usize) -> Range<usize> {
+        let ([queries, keys], query) =
+            (self.lengths_of(sequence).map(|length| length as i64), query as i64);
+        let own = if self.mask == Mask::BottomRight { query + keys - queries } else { query };
+        let start = self.window.map_or(0, |window| own + 1 - window as i64).max(0);
+        let end = if self.mask == Mask::None { keys } else { keys.min(own + 1) };
+        if query < queries && start < end { start as usize..end as usize } else { 0..0 }
+    }
+
+    /// q, o and their gradients.
+    pub fn queries(&self) -> Storage {
+        self.rows(self.heads, 0)
+    }
+
+    /// k, v and their gradients.
+    pub fn keys(&self) -> Storage {
+        self.rows(self.kv_heads, 1)
+    }
+
+    /// The bias (with a batch of 1) or the mask that dropout drew.
+    pub fn scores(&self, dtype: DType, batch: u64) -> Storage {
+        Storage::new(dtype, Layout::Nchw, &[batch, self.heads, self.seq_len, self.kv_len])
+    }
+
+    /// What lies past a sequence's end is not defined.
+    pub fn statistics(&self) -> Storage {
+        let lengths = self.lengths.as_ref().map(|_| self.each_length(0));
+        let storage =
+            Storage::new(DType::F32, Layout::Nchw, &[self.batch, self.heads, self.seq_len, 1]);
+        storage.of_sequences(Sequences { heads_last: false, lengths, is_ragged: false })
+    }
+
+    fn rows(&self, heads: u64, side: usize) -> Storage {
+        let dims = [self.batch, heads, [self.seq_len, self.kv_len][side], self.head_dim];
+        // cuDNN writes zeros past a sequence's end, and nothing at all for an empty one.
+        let stored = |length| if self.ragged || length == 0 { length } else { dims[2] };
+        let lengths =
+            self.lengths.as_ref().map(|_| self.each_length(side).into_iter().map(stored).collect());
+        Storage::new(self.dtype, Layout::Nchw, &dims).of_sequences(Sequences {
+            heads_last: self.layout == Order::Bshd,
+            lengths,
+            is_ragged: self.ragged,
+        })
+    }
+}

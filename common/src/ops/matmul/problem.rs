@@ -1,0 +1,123 @@
+//! A batch of products: its flags, shapes and types.
+
+use clap::Args;
+use serde::Serialize;
+
+use crate::numbers::dims::{Layout, Storage};
+use crate::numbers::dtype::DType;
+use crate::ops::family::require_sizes;
+use crate::{Invalid, require};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Epilogue {
+    None,
+    Bias,
+    BiasGelu,
+    /// silu(a·b) times a second product, a·b_up.
+    Swiglu,
+}
+
+crate::spelled!(Epilogue { None: "none", Bias: "bias", BiasGelu: "bias-gelu" "bias_gelu", Swiglu: "swiglu" });
+
+/// The operands that lie in memory column by column.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Transposed {
+    None,
+    A,
+    B,
+    Both,
+}
+
+crate::spelled!(Transposed { None: "none", A: "a", B: "b", Both: "both" "ab" });
+
+/// c = epilogue(a·b), where a is (B, M, K) and b is (B, K, N).
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Args)]
+#[command(about = None, long_about = None, next_help_heading = "The problem")]
+pub struct Matmul {
+    /// B, the number of products
+    #[arg(long, default_value_t = 1, allow_negative_numbers = true)]
+    pub batch: u64,
+    /// The rows of a and c
+    #[arg(long, default_value_t = 512, allow_negative_numbers = true)]
+    pub m: u64,
+    /// The columns of b and c
+    #[arg(long, default_value_t = 1024, allow_negative_numbers = true)]
+    pub n: u64,
+    /// The length of each sum
+    #[arg(long, default_value_t = 256, allow_negative_numbers = true)]
+    pub k: u64,
+    /// none, bias, bias-gelu or swiglu
+    #[arg(long, default_value = "none")]
+    pub epilogue: Epilogue,
+    /// f32, f16, bf16, i8 (c is i32, or f32 behind an epilogue) or f8 (with scales, and c is bf16)
+    #[arg(long, default_value = "f16")]
+    pub dtype: DType,
+    /// The type of b: i8 beside an a of bf16 or f16 [default: --dtype]
+    #[arg(long, value_name = "DTYPE")]
+    pub weights: Option<DType>,
+    /// The operands that lie column by column: none, a, b or both [default: b if it has 8 bits]
+    #[arg(long, value_name = "WHICH")]
+    pub transpose: Option<Transposed>,
+}
+
+impl Matmul {
+    /// FP8 values are stored divided by these, which the graph reads from the GPU.
+    pub const SCALES: [(&str, f64); 2] = [("a_scale", 0.375), ("b_scale", 0.25)];
+
+    /// Tests it, and fills in the defaults.
+    pub(super) fn checked(self) -> Result<Matmul, Invalid> {
+        let Matmul { batch, m, n, k, dtype, .. } = self;
+        require_sizes(&[("batch", batch), ("m", m), ("n", n), ("k", k)], i32::MAX as u64)?;
+        require!(
+            !matches!(dtype, DType::F64 | DType::I32),
+            "--dtype {dtype}: the types are f32, f16, bf16, i8 and f8"
+        );
+        let weights = self.weights();
+        require!(
+            weights == dtype || (weights == DType::I8 && dtype.bytes() == 2),
+            "--weights {weights}: b has a's type, or is i8 beside bf16 or f16"
+        );
+        let usual = if weights.bytes() == 1 { Transposed::B } else { Transposed::None };
+        Ok(Matmul { weights: Some(weights), transpose: self.transpose.or(Some(usual)), ..self })
+    }
+
+    pub fn scale_spec() -> cudnn::TensorSpec {
+        Storage::new(DType::F32, Layout::Nchw, &[1; 3]).spec()
+    }
+
+    pub fn weights(&self) -> DType {
+        self.weights.unwrap_or(self.dtype)
+    }
+
+    pub fn has_bias(&self) -> bool {
+        matches!(self.epilogue, Epilogue::Bias | Epilogue::BiasGelu)
+    }
+
+    pub fn a(&self) -> Storage {
+        self.operand(self.dtype, [self.m, self.k], Transposed::A)
+    }
+
+    pub fn b(&self) -> Storage {
+        self.operand(self.weights(), [self.k, self.n], Transposed::B)
+    }
+
+    pub fn c(&self) -> Storage {
+        let dtype = match self.dtype {
+            DType::I8 if self.epilogue == Epilogue::None => DType::I32,
+            DType::I8 => DType::F32,
+            DType::F8 => DType::Bf16,
+            other => other,
+        };
+        Storage::new(dtype, Layout::Nchw, &[self.batch, self.m, self.n])
+    }
+
+    pub fn bias(&self) -> Storage {
+        Storage::new(self.c().dtype, Layout::Nchw, &[self.n])
+    }
+
+    fn operand(&self, dtype: DType, [rows, columns]: [u64; 2], which: Transposed) -> Storage {
+        let by_columns = self.transpose == Some(which) || self.transpose == Some(Transposed::Both);
+        let layout = if by_columns { Layout::Nhwc } else { Layout::Nchw };
+        Storage::new(dtype, layout, &[self.batch, rows, columns])
+    }
+}

@@ -1,0 +1,82 @@
+//! Attention's gradients. The forward pass saves one number for each query, and the backward pass
+//! computes the weights again from that, so neither ever stores them.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use common::lesson::{Lesson, Pass, Sample, bytes, say};
+use common::ops::attention::Attend;
+use cudnn::{Graph, GraphBuilder, VariantPack};
+
+/// Run attention forward and backward, and check dq, dk, dv and dbias.
+#[derive(Parser)]
+#[command(after_help = "Examples:
+  run_attention_backward --mask causal --kv-heads 2
+  run_attention_backward --bias --dropout 0.1
+  run_attention_backward --deterministic")]
+struct Args {}
+
+fn main() -> ExitCode {
+    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run_on(
+        |_: &Args, problem| Ok(Attend { op: Pass::Backward, ..problem }),
+        |problem| vec![problem.forward_graph(), backward(problem, false)],
+        teach,
+    )
+}
+
+fn backward(problem: &Attend, deterministic: bool) -> GraphBuilder {
+    let mut graph = Graph::builder();
+    let ([q, o, d_o], [k, v]) = problem.inputs(&mut graph, ["q", "o", "do"], ["k", "v"]);
+    // Each row's log Σ exp(score), from which a weight is exp(score − that).
+    let statistics = graph.tensor("stats", problem.statistics().spec());
+
+    // The options are the forward pass's. The same seed draws the same dropout mask again.
+    let mut options = problem.options(&mut graph);
+    // Blocks of keys otherwise add their shares of dq in whatever order they finish.
+    options.deterministic = deterministic;
+
+    let gradients = graph.attention_backward([q, k, v], [o, statistics, d_o], &options);
+    let [dq, dk, dv] = gradients.qkv;
+    graph.output("dq", dq).output("dk", dk).output("dv", dv);
+    if let Some(d_bias) = gradients.bias {
+        graph.output("dbias", d_bias);
+    }
+    graph
+}
+
+fn teach(_: &Args, problem: &Attend, lesson: &Lesson) -> Result<()> {
+    // The forward graph is that of run_attention, with `saves_statistics` set.
+    let deterministic = lesson.flags().deterministic;
+    let plans = lesson.plan_chain(&[problem.forward_graph(), backward(problem, deterministic)])?;
+    let (saved, weights) = (problem.statistics(), problem.scores(problem.dtype, problem.batch));
+    say!(
+        "saved    {} of statistics, in place of {} of weights",
+        bytes(saved.bytes()),
+        bytes(weights.bytes())
+    );
+
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    let packs = bench.bind_all(&plans)?;
+    let both =
+        |packs: &Vec<VariantPack>| packs.iter().try_for_each(|pack| pack.execute(bench.handle()));
+    bench.check([packs.clone()], both)?;
+    bench.time(&packs)?;
+
+    let run_again = || -> Result<Vec<Vec<u8>>> {
+        both(&packs)?;
+        let names = ["dq", "dk", "dv"].into_iter().chain(problem.bias.then_some("dbias"));
+        names.map(|name| Ok(bench.buffer(name)?.read()?)).collect()
+    };
+    let (first, mut repeats) = (run_again()?, true);
+    for _ in 0..4 {
+        repeats &= run_again()? == first;
+    }
+    say!("repeats  five runs {} the same bits", if repeats { "gave" } else { "did not give" });
+    lesson.detail("repeats", repeats);
+    ensure!(
+        repeats || !deterministic,
+        "the gradients differ between runs, despite --deterministic"
+    );
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Max and average pooling, forward and backward.
+//!
+//! A maximum's gradient goes to the one element that won, so the forward pass notes which that was.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use common::lesson::{Lesson, Pass, Sample, bytes, say};
+use common::ops::pooling::Pooled;
+use cudnn::Graph;
+
+/// Take the maximum or the mean of each window, forward and backward.
+#[derive(Parser)]
+#[command(after_help = "Examples:
+  run_pooling --window 3 --stride 2 --pad 1
+  run_pooling --kind avg --input 32,512,7,7 --window 7")]
+struct Args {}
+
+fn main() -> ExitCode {
+    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run(teach)
+}
+
+fn teach(_: &Args, problem: &Pooled, lesson: &Lesson) -> Result<()> {
+    let (pooling, x) = (problem.pooling(), problem.x().spec());
+    let mut forward = Graph::builder();
+    let input = forward.tensor("x", x.clone());
+    if let Some(spec) = problem.indices() {
+        // An index is a place within one window, so a byte holds it, and x need not be kept.
+        let [y, indices] = forward.pool_with_indices(input, &pooling);
+        forward.output("y", y).output("indices", indices);
+        say!("saved    {} of indices, in place of x's {}", bytes(spec.bytes()), bytes(x.bytes()));
+    } else {
+        let y = forward.pool(input, &pooling);
+        forward.output("y", y);
+    }
+    let mut graphs = vec![forward];
+
+    // A mean shares its gradient out evenly, and needs nothing from the forward pass.
+    if problem.op == Pass::Backward {
+        let mut backward = Graph::builder();
+        let dy = backward.tensor("dy", problem.y().spec());
+        let indices = problem.indices().map(|spec| backward.tensor("indices", spec));
+        let dx = backward.pool_backward(dy, indices, &pooling, x.dims());
+        backward.output("dx", dx);
+        graphs.push(backward);
+    }
+    let plans = lesson.plan_chain(&graphs)?;
+
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    let packs = bench.bind_all(&plans)?;
+    bench.check([packs.clone()], |packs| {
+        packs.iter().try_for_each(|pack| pack.execute(bench.handle()))
+    })?;
+    bench.time(&packs)?;
+    Ok(())
+}

@@ -1,0 +1,13 @@
+//! Scaled dot-product attention. cuDNN recognises it as a pattern of plain operations, and then runs
+//! it in one kernel that never stores the scores.
+
+mod backward;
+mod forward;
+mod options;
+mod pages;
+mod scores;
+mod single;
+
+pub use backward::AttentionGradients;
+pub use forward::Attended;
+pub use options::{Attention, Dropout, Mask};

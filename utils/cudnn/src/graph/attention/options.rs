@@ -1,0 +1,61 @@
+//! What attention may do besides softmax(q·kᵀ·scale)·v.
+
+use crate::Version;
+use crate::graph::tensor::Tensor;
+
+/// Which keys a query sees.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mask {
+    /// All of them.
+    #[default]
+    None,
+    /// Query i sees keys 0 to i.
+    Causal,
+    /// The same, counted from the ends: the last query sees every key.
+    BottomRight,
+}
+
+/// Zeroes each weight with some probability, and scales up the rest.
+#[derive(Debug, Clone, Copy)]
+pub struct Dropout {
+    /// From 0 to under 1.
+    pub probability: f64,
+    /// A seed and an offset, of one i64 each. The backward pass needs the forward pass's values.
+    pub state: [Tensor; 2],
+    /// Whether to give the mask that was drawn, for a test. It is as large as the scores.
+    pub shows_mask: bool,
+}
+
+/// The options of attention on q (B, H, S, D) and k and v (B, KV heads, KV length, D).
+///
+/// With fewer KV heads than H, consecutive heads share one. A query that sees no key gives zeros,
+/// but the results of a sequence of length 0 are left unwritten.
+/// cuDNN trusts the values of lengths and page tables, so wrong ones make it read out of bounds.
+#[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct Attention {
+    /// The scores' factor. The default is 1/√D.
+    pub scale: Option<f32>,
+    /// Which keys a query sees.
+    pub mask: Mask,
+    /// A query sees only so many keys, ending on the mask's diagonal.
+    pub window: Option<u32>,
+    /// How many queries and keys each sequence has, as i32 tensors of (B, 1, 1, 1).
+    pub lengths: Option<[Tensor; 2]>,
+    /// Added to the scores. It is (B or 1, H or 1, S, KV length).
+    pub bias: Option<Tensor>,
+    /// ALiBi: each head's f32 slope, times the key's position less the query's, is added too.
+    pub slopes: Option<Tensor>,
+    /// Dropout of the weights.
+    pub dropout: Option<Dropout>,
+    /// For k and for v, the i32 numbers of each sequence's pages, as (B, 1, pages, 1). k and v are
+    /// then (all pages, KV heads, page size, D). It needs `lengths`, and has no backward pass.
+    pub pages: Option<[Tensor; 2]>,
+    /// Whether the forward pass gives the statistics that the backward pass needs.
+    pub saves_statistics: bool,
+    /// Whether the backward pass must be one that can repeat its bits.
+    pub deterministic: bool,
+    /// The cuDNN that will run it. Where that has one operation for all this, it replaces the pattern.
+    pub cudnn: Option<Version>,
+}

@@ -1,0 +1,130 @@
+//! From q·kᵀ to the scores that softmax sees. Both passes take the same steps.
+
+use super::options::{Attention, Dropout, Mask};
+use crate::DataType::{Bool, F32, I32};
+use crate::Pointwise::{self, *};
+use crate::error::require;
+use crate::graph::builder::GraphBuilder;
+use crate::graph::tensor::Tensor;
+
+impl GraphBuilder {
+    /// The sizes of a tensor of attention. After a mistake they are ones.
+    pub(super) fn heads(&self, tensor: Tensor) -> [u64; 4] {
+        self.spec(tensor).ok().and_then(|spec| spec.dims().try_into().ok()).unwrap_or([1; 4])
+    }
+
+    pub(super) fn test_attention(&mut self, [q, k, v]: [Tensor; 3], options: &Attention) {
+        let test = || {
+            let [q, k, v] = [self.spec(q)?.dims(), self.spec(k)?.dims(), self.spec(v)?.dims()];
+            let fit = [q, k, v].iter().all(|dims| dims.len() == 4)
+                && (q[0] == k[0] || options.pages.is_some())
+                && q[1].checked_rem(k[1]) == Some(0)
+                && (q[3], &k[..3]) == (k[3], &v[..3]);
+            require!(fit, "q {q:?}, k {k:?} and v {v:?} do not fit each other as (B, H, S, D)");
+            require!(options.window != Some(0), "a window holds at least one key");
+            require!(options.pages.is_none() || options.lengths.is_some(), "pages need lengths");
+            let drops = options.dropout.map_or(0.0, |dropout| dropout.probability);
+            require!((0.0..1.0).contains(&drops), "a dropout of {drops} is not from 0 to under 1");
+            Ok(())
+        };
+        self.keep_mistake(test());
+    }
+
+    pub(super) fn score_scale(&mut self, q: Tensor, options: &Attention) -> Tensor {
+        let usual = (self.heads(q)[3] as f64).powf(-0.5);
+        self.constant_like(q, options.scale.map_or(usual, f64::from), F32)
+    }
+
+    /// The scaled product, with the bias and ALiBi, and −∞ past each sequence's end.
+    pub(super) fn scores(
+        &mut self,
+        [q, k_transposed, scale]: [Tensor; 3],
+        options: &Attention,
+    ) -> Tensor {
+        let [queries, keys] = options.each_length();
+        let product = self.matmul_within(q, k_transposed, [queries, keys, None]);
+        let mut scores = self.pointwise(Mul, &[product, scale]);
+        if let Some(bias) = options.bias {
+            scores = self.pointwise(Add, &[scores, bias]);
+        }
+        if let Some(slopes) = options.slopes {
+            let [row, column] = self.positions(scores);
+            let distance = self.count(Sub, [column, row]);
+            let penalty = self.pointwise(Mul, &[distance, slopes]);
+            let penalty = self.with_type(penalty, F32);
+            scores = self.pointwise(Add, &[scores, penalty]);
+        }
+        let Some([queries, keys]) = options.lengths else { return scores };
+        let [row, column] = self.positions(scores);
+        let inside = [self.compare(Less, [row, queries]), self.compare(Less, [column, keys])];
+        let inside = self.pointwise(And, &inside);
+        self.keep_where(inside, scores)
+    }
+
+    /// −∞ wherever the mask or the window hides a key.
+    pub(super) fn masked(&mut self, mut scores: Tensor, options: &Attention) -> Tensor {
+        // The lengths that move the diagonal to the end, to be added and taken off in that order.
+        let ends = (options.mask == Mask::BottomRight).then(|| {
+            let [.., queries, keys] = self.heads(scores);
+            let fixed =
+                || [queries, keys].map(|length| self.constant_like(scores, length as f64, I32));
+            options.lengths.unwrap_or_else(fixed)
+        });
+        if options.mask != Mask::None {
+            let [mut row, column] = self.positions(scores);
+            if let Some([queries, keys]) = ends {
+                row = self.count(Add, [row, keys]);
+                row = self.count(Sub, [row, queries]);
+            }
+            let is_past = self.compare(GreaterOrEqual, [row, column]);
+            scores = self.keep_where(is_past, scores);
+        }
+        if let Some(window) = options.window {
+            let ([row, column], window) =
+                (self.positions(scores), self.constant_like(scores, window.into(), I32));
+            let mut reach = self.count(Add, [column, window]);
+            if let Some([queries, keys]) = ends {
+                reach = self.count(Sub, [reach, keys]);
+                reach = self.count(Add, [reach, queries]);
+            }
+            let is_recent = self.compare(Greater, [reach, row]);
+            scores = self.keep_where(is_recent, scores);
+        }
+        scores
+    }
+
+    /// The mask of the weights that stay, and the factor that makes up for the others.
+    pub(super) fn dropout_of(&mut self, weights: Tensor, dropout: Dropout) -> [Tensor; 2] {
+        let (stays, dims) = (1.0 - dropout.probability, self.heads(weights));
+        [self.bernoulli(stays, &dims, dropout.state), self.constant_like(weights, 1.0 / stays, F32)]
+    }
+
+    fn positions(&mut self, scores: Tensor) -> [Tensor; 2] {
+        [2, 3].map(|axis| {
+            let index = self.pointwise(Index { axis }, &[scores]);
+            self.with_math(index, I32)
+        })
+    }
+
+    fn count(&mut self, mode: Pointwise, operands: [Tensor; 2]) -> Tensor {
+        let result = self.pointwise(mode, &operands);
+        self.with_math(result, I32);
+        self.with_type(result, I32)
+    }
+
+    fn compare(&mut self, mode: Pointwise, operands: [Tensor; 2]) -> Tensor {
+        let result = self.pointwise(mode, &operands);
+        self.with_math(result, Bool)
+    }
+
+    fn keep_where(&mut self, condition: Tensor, scores: Tensor) -> Tensor {
+        let hidden = self.constant_like(scores, f64::NEG_INFINITY, F32);
+        self.pointwise(Select, &[scores, hidden, condition])
+    }
+}
+
+impl Attention {
+    pub(super) fn each_length(&self) -> [Option<Tensor>; 2] {
+        self.lengths.map_or([None; 2], |lengths| lengths.map(Some))
+    }
+}
