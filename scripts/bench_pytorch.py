@@ -5,6 +5,7 @@
     scripts/bench_pytorch.py --bin-dir target/release --transformer
 
 With --transformer it times attention, matmul, norms and a block in bf16, through their lessons.
+That takes five minutes, and a pattern after the flag picks some of the commands.
 Convolutions are f16 and channels last. Both sides use PyTorch's cuDNN, GPU 0 and random data, and
 replay a CUDA graph of about 300 µs
 between CUDA events, behind one untimed replay, and take the median of 30 samples.
@@ -16,6 +17,7 @@ import argparse
 import ctypes
 import json
 import math
+import re
 import statistics
 import subprocess
 import sys
@@ -99,12 +101,12 @@ def pytorch_cudnn_folder() -> Path:
     return next(Path(line[line.index("/") :]).parent for line in mapped if "/libcudnn.so" in line)
 
 
-def compare_transformer(bin_dir: Path) -> int:
+def compare_transformer(bin_dir: Path, only: str) -> int:
     print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}")
     print("| command | compared with | its µs | our µs | our speed |")
     print("| --- | --- | ---: | ---: | ---: |")
     failures = 0
-    for line in transformer_benchmarks.COMMANDS:
+    for line in filter(re.compile(only).search, transformer_benchmarks.COMMANDS):
         lesson, *flags = line.split()
         flags += [
             "--dtype",
@@ -136,12 +138,12 @@ def main() -> int:
     parser.add_argument("--bin-dir", type=Path, default=root / "target/release")
     parser.add_argument("--problems", type=Path, default=root / "benchmarks/resnet50.txt")
     parser.add_argument("--tune", default="3", metavar="SECONDS")
-    parser.add_argument("--transformer", action="store_true")
+    parser.add_argument("--transformer", nargs="?", const=".", metavar="PATTERN")
     args, passed_on = parser.parse_known_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     if args.transformer:
-        return compare_transformer(args.bin_dir)
+        return compare_transformer(args.bin_dir, args.transformer)
 
     command = [args.bin_dir / "cudnn_profile", "--problems", args.problems, "--op", "all"]
     command += ["--tune", args.tune, "--device", "0", "--no-cache", "--json"]

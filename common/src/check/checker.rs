@@ -301,7 +301,9 @@ fn how_accurate(subjects: &mut [Subject], (results, stray): Ran) -> Result<Verdi
         );
         if !own.passed() && subject.is_right {
             let transform = subject.shortcuts.transform || subject.is_transformed;
-            let explained = Shortcuts { narrow_sums: true, transform, ..subject.shortcuts };
+            let tensor_cores = subject.shortcuts.tensor_cores || expectation.accuracy.hides_tf32;
+            let explained =
+                Shortcuts { narrow_sums: true, transform, tensor_cores, ..subject.shortcuts };
             let (name, error) = (subject.tensor.name, own.rel_error);
             own = subject.compare(results, expectation.accurate(explained))?.1;
             own.imprecision = own.passed().then(|| {

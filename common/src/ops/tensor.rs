@@ -61,6 +61,8 @@ pub struct Accuracy {
     /// The relative error that rounded intermediates and approximate functions may add.
     pub intermediate_error: f64,
     pub exactness: Exactness,
+    /// Whether an engine may round f32 operands to TF32 with no note, which then counts as imprecise.
+    pub hides_tf32: bool,
 }
 
 /// What an output is when every input has its exact draw.
@@ -99,7 +101,7 @@ impl TensorDef {
 
 impl Accuracy {
     pub fn new(terms: u64, operands: DType, exactness: Exactness) -> Accuracy {
-        Accuracy { terms, operands, intermediate_error: 0.0, exactness }
+        Accuracy { terms, operands, intermediate_error: 0.0, exactness, hides_tf32: false }
     }
 }
 

@@ -98,6 +98,11 @@ pub trait Workload: Send + Sync {
         &[]
     }
 
+    /// Whether its graphs themselves ask for sums in any order, so that no note need say so.
+    fn may_vary(&self) -> bool {
+        false
+    }
+
     /// The reference on the GPU, for problems that are too big to check quickly on the host.
     fn device_reference(&self) -> Option<DeviceFormula> {
         None

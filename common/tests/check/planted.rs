@@ -100,11 +100,12 @@ fn a_dropped_term_is_caught() {
             (seen(checker, |trial| trial.inputs.clone()), tensor.storage.elements());
         // Behind a ReLU or a saturation, an element may count for nothing.
         let changes_a_result = |at: usize| {
-            let (given, run) = (
-                checker.given().unwrap(),
-                misreading(checker, tensor, move |values| values[at] = 0.0),
-            );
-            run.is_none_or(|run| run(given) != given.compute(Precision::Reference))
+            let Some(run) = misreading(checker, tensor, move |values| values[at] = 0.0) else {
+                return true;
+            };
+            let mut trials =
+                seen.iter().map(|inputs| Trial::new(checker.workload.clone(), inputs.clone()));
+            trials.all(|trial| run(&trial) != trial.compute(Precision::Reference))
         };
         let is_a_term = |at: usize| {
             let is_sizeable = |values: &Vec<f64>| values[at].abs() >= rms(values) / 2.0;

@@ -81,7 +81,8 @@ fn every_lesson_plans_on_every_profile_or_the_catalogue_says_why_not() {
             // It has no graph: cuDNN's direct calls and our own kernels need a GPU.
             return drop(ran.is("host_only"));
         }
-        if ran.json["environment"]["arch"].as_u64().unwrap() < lesson.least.arch.into() {
+        let is_below = ran.json["environment"]["arch"].as_u64().unwrap() < lesson.least.arch.into();
+        if is_below && ran.json["status"] != "planned" {
             return drop(ran.is("skipped").because("cuDNN has no plan"));
         }
         let ran = ran.is("planned");

@@ -81,6 +81,13 @@ impl Graph {
 
     /// The configs that one mode proposes, and cuDNN's log of those that it ruled out.
     fn ask(&self, mode: Heuristic) -> Result<(Vec<EngineConfig>, String)> {
+        // Ranking a matmul's engines for a profile, older versions divide by zero and kill the process.
+        let is_matmul = self.tag().matches("Matmul").count() == 1;
+        let is_old_profile = self.target().handle().is_none()
+            && self.target().cudnn().version() < crate::Version(91900);
+        if is_matmul && is_old_profile && mode != Heuristic::Fallback {
+            return Ok(Default::default());
+        }
         match self.target().locked(|| self.query(mode)) {
             // Left there, the log would be taken for the cause of the next error.
             Ok(configs) => Ok((configs, self.target().cudnn().take_last_error())),

@@ -56,7 +56,7 @@ impl Block {
     pub(super) fn storage(&self, name: &str) -> Storage {
         let Attend { dtype, head_dim, .. } = self.attention;
         let (dtype, dims) = match name {
-            "scale_1" | "scale_2" => (DType::F32, vec![self.width("x")]),
+            "scale_1" | "scale_2" => (dtype, vec![self.width("x")]),
             "cos" | "sin" => (DType::F32, vec![self.tokens(), head_dim]),
             "quarter_turn" => (dtype, vec![head_dim; 2]),
             "w_down" => (dtype, vec![self.width("x"), self.width("up")]),

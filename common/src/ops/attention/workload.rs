@@ -244,6 +244,10 @@ impl Workload for Attend {
         }))
     }
 
+    fn may_vary(&self) -> bool {
+        self.op == Pass::Backward && !self.bias
+    }
+
     fn constants(&self) -> Vec<(&'static str, f64)> {
         vec![("dropout_seed", 1234.0), ("dropout_offset", 8.0)]
     }

@@ -54,8 +54,11 @@ impl Workload for Matmul {
         };
         let is_approximated = matches!(self.epilogue, Epilogue::BiasGelu | Epilogue::Swiglu);
         let intermediate_error = if is_approximated { APPROXIMATION } else { 0.0 };
-        let accuracy =
-            Accuracy { intermediate_error, ..Accuracy::new(self.k, operands, exactness) };
+        let accuracy = Accuracy {
+            intermediate_error,
+            hides_tf32: true,
+            ..Accuracy::new(self.k, operands, exactness)
+        };
         // Results come out near 1, where an activation bends, unless whole numbers forbid that.
         let (of_a, of_b) = match (self.dtype, self.weights()) {
             (DType::I8, _) => (30.0, 30.0),

@@ -32,12 +32,12 @@ pub struct Normalisation {
     /// What is added to the variance
     #[arg(long, default_value_t = 1e-5, allow_negative_numbers = true)]
     pub eps: f32,
-    /// The type of x, y and their gradients: f32, f16 or bf16. All else is f32
+    /// f32, f16 or bf16. Statistics are f32, and so are the scale and bias of batch and instance norm
     #[arg(long, default_value = "f16")]
     pub dtype: DType,
-    /// nchw or nhwc, for batch and instance norm
-    #[arg(long, default_value = "nhwc")]
-    pub layout: Layout,
+    /// nchw or nhwc, for batch and instance norm [default: nhwc for batch]
+    #[arg(long)]
+    pub layout: Option<Layout>,
     /// forward, or backward, which runs both passes
     #[arg(long, default_value = "backward")]
     pub op: Pass,
@@ -70,7 +70,7 @@ impl Normalisation {
             "--eps {} must be above 0, and finite",
             self.eps
         );
-        require_float(self.dtype, self.layout)?;
+        require_float(self.dtype, self.layout())?;
         let (input, sharing) =
             (Sizes(self.dims().into()), self.x().elements() / self.statistics().elements());
         require!(
@@ -78,8 +78,13 @@ impl Normalisation {
             "--input {input}: one element alone has no variance"
         );
         self.op = if self.inference { Pass::Forward } else { self.op };
-        self.layout = if self.is_along_rows() { Layout::Nchw } else { self.layout };
+        self.layout = Some(if self.is_along_rows() { Layout::Nchw } else { self.layout() });
         Ok(self)
+    }
+
+    /// Channels last, cuDNN 9.14 and 9.19 have an instance norm whose dscale is wrong.
+    fn layout(&self) -> Layout {
+        self.layout.unwrap_or(if self.kind == Kind::Batch { Layout::Nhwc } else { Layout::Nchw })
     }
 
     pub(super) fn is_along_rows(&self) -> bool {
@@ -107,11 +112,13 @@ impl Normalisation {
     }
 
     pub(super) fn x(&self) -> Storage {
-        Storage::new(self.dtype, self.layout, self.dims())
+        Storage::new(self.dtype, self.layout(), self.dims())
     }
 
     pub(super) fn channels(&self) -> Storage {
-        Storage::new(DType::F32, self.layout, &self.folded()[1..2])
+        // cuDNN's fast kernels for rows take no scale that is wider than x.
+        let dtype = if self.is_along_rows() { self.dtype } else { DType::F32 };
+        Storage::new(dtype, self.layout(), &self.folded()[1..2])
     }
 
     pub(super) fn statistics(&self) -> Storage {
@@ -119,7 +126,7 @@ impl Normalisation {
         let dims = self.norm().statistics_dims(&[images, channels], &[1, channels]);
         let count =
             if channels == 1 && self.is_along_rows() { images } else { dims.iter().product() };
-        Storage::new(DType::F32, self.layout, &[count])
+        Storage::new(DType::F32, self.layout(), &[count])
     }
 
     /// How cuDNN is told of x, of a value for each channel, and of the statistics: with four axes.

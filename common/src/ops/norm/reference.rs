@@ -177,7 +177,7 @@ impl Family for Normalisation {
         let all = iproduct!(
             [self.dtype, DType::F16, DType::F32],
             [self.dims(), &padded],
-            [Layout::Nhwc, Layout::Nchw]
+            [Layout::Nhwc, Layout::Nchw].map(Some)
         );
         let other = |(dtype, dims, layout): (_, &[u64], _)| {
             Normalisation { dtype, input: Some(Sizes(dims.into())), layout, ..self.clone() }

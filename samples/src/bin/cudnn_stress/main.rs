@@ -109,7 +109,10 @@ fn sweep(graphs: &[GraphBuilder], lesson: &Lesson) -> Result<()> {
     }
 
     let chains = bench.check(chains, |chain| execute(chain, &bench))?;
-    let may_vary = |pack: &VariantPack| pack.plan().notes().has(NumericalNote::NONDETERMINISTIC);
+    let may_vary = |pack: &VariantPack| {
+        lesson.checker.workload.may_vary()
+            || pack.plan().notes().has(NumericalNote::NONDETERMINISTIC)
+    };
     for chain in chains.iter().filter(|chain| !chain.iter().any(may_vary)) {
         let run = || execute(chain, &bench);
         if !bench.rig.repeats(&bench.rig.job(chain, &run)?.names(), 3, &run)? {
