@@ -30,7 +30,7 @@ cargo zigbuild --locked --release --bins --target "$target.2.28" >&2
 for source in samples/src/bin/*; do
     cp "${CARGO_TARGET_DIR:-target}/$target/release/$(basename "$source" .rs)" "$staging/$name/bin/"
 done
-cp -r scripts/run_all.sh README.md LICENSE-* docs "$staging/$name/"
+cp -r scripts/run_all.sh scripts/run_fleet.sh README.md LICENSE-* docs "$staging/$name/"
 cp scripts/fetch_cudnn.sh "$staging/$name/scripts/"
 tar --create --gzip --owner=0 --group=0 --mode=a+rX --directory "$staging" --file "dist/$name.tar.gz" "$name"
 echo "$PWD/dist/$name.tar.gz"

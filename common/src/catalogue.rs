@@ -91,4 +91,8 @@ pub const LESSONS: &[Entry] = &[
     lesson("run_transformer_block", Least::ATTENTION),
 ];
 
-pub const TOOLS: [&str; 4] = ["cudnn_doctor", "cudnn_profile", "cudnn_smoke", "cudnn_stress"];
+pub const TOOLS: [&str; 5] =
+    ["cudnn_doctor", "cudnn_fleet", "cudnn_profile", "cudnn_smoke", "cudnn_stress"];
+
+/// How the smoke test's tasks start whose times are compared between GPUs.
+pub const LOAD: &str = "load";

@@ -1,13 +1,15 @@
 //! Running a child process that may crash or hang.
 
+use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -75,54 +77,62 @@ pub struct Finished {
 
 /// Runs `command` for at most `limit`. Whatever it started ends with it.
 pub fn run(command: &mut Command, limit: Duration) -> io::Result<Finished> {
-    run_while_alive(command, limit, || false)
-}
-
-/// Like [`run`]. The limit starts again whenever `progressed` says so.
-pub fn run_while_alive(
-    command: &mut Command,
-    limit: Duration,
-    mut progressed: impl FnMut() -> bool,
-) -> io::Result<Finished> {
-    // Files in memory need no writable folder, and unlike pipes never block a talkative child.
-    let capture = || {
-        io::Result::Ok(std::fs::File::from(rustix::fs::memfd_create(
-            "output",
-            rustix::fs::MemfdFlags::CLOEXEC,
-        )?))
-    };
-    let (stdout, stderr) = (capture()?, capture()?);
-    command
-        .env(IS_CHILD, "1")
-        .stdin(Stdio::null())
-        .stdout(stdout.try_clone()?)
-        .stderr(stderr.try_clone()?);
-    let mut child = command.process_group(0).spawn()?;
-    let mut since = Instant::now();
-    let ending = loop {
-        if progressed() {
-            since = Instant::now();
-        }
-        match child.try_wait()? {
-            Some(status) => break Ending::Exited(status),
-            None if interrupted() => break Ending::Interrupted,
-            None if since.elapsed() > limit => break Ending::TimedOut(limit),
+    let (mut running, started) = (Running::start(command, Stdio::null())?, Instant::now());
+    loop {
+        match running.ending(started, limit)? {
+            Some(ending) => return running.finish(ending),
             None => thread::sleep(Duration::from_millis(2)),
         }
-    };
-    kill_process_group(Pid::from_child(&child), Signal::KILL).ok();
-    // A process stuck in the driver may never die, so the wait for it is bounded too.
-    let killed = Instant::now();
-    while child.try_wait()?.is_none() && killed.elapsed() < Duration::from_secs(5) {
-        thread::sleep(Duration::from_millis(2));
     }
-    let text = |mut file: std::fs::File| {
-        let mut bytes = Vec::new();
-        file.rewind()?;
-        file.read_to_end(&mut bytes)?;
-        io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
-    };
-    Ok(Finished { ending, stdout: text(stdout)?, stderr: text(stderr)? })
+}
+
+/// A child whose output is being kept. Dropping it ends the child, and whatever that started.
+pub struct Running {
+    child: Child,
+    outputs: [File; 2],
+}
+
+impl Running {
+    pub fn start(command: &mut Command, stdin: Stdio) -> io::Result<Running> {
+        // Files in memory need no writable folder, and unlike pipes never block a talkative child.
+        let capture = || memfd_create("output", MemfdFlags::CLOEXEC).map(File::from);
+        let outputs = [capture()?, capture()?];
+        command.stdin(stdin).stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
+        Ok(Running { child: command.env(IS_CHILD, "1").process_group(0).spawn()?, outputs })
+    }
+
+    /// How it has ended, or why it must end now. It has had the time `since` then.
+    pub fn ending(&mut self, since: Instant, limit: Duration) -> io::Result<Option<Ending>> {
+        Ok(match self.child.try_wait()? {
+            Some(status) => Some(Ending::Exited(status)),
+            None if interrupted() => Some(Ending::Interrupted),
+            None => (since.elapsed() > limit).then_some(Ending::TimedOut(limit)),
+        })
+    }
+
+    pub fn finish(self, ending: Ending) -> io::Result<Finished> {
+        let [stdout, stderr] = self.outputs.each_ref().map(File::try_clone);
+        drop(self);
+        let text = |mut file: File| {
+            let mut bytes = Vec::new();
+            file.rewind()?;
+            file.read_to_end(&mut bytes)?;
+            io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        Ok(Finished { ending, stdout: text(stdout?)?, stderr: text(stderr?)? })
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        kill_process_group(Pid::from_child(&self.child), Signal::KILL).ok();
+        // A process stuck in the driver may never die, so the wait for it is bounded too.
+        let killed = Instant::now();
+        while matches!(self.child.try_wait(), Ok(None)) && killed.elapsed() < Duration::from_secs(5)
+        {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
 }
 
 /// Words as a shell command that can be pasted.

@@ -12,5 +12,6 @@ pub mod numbers;
 pub mod ops;
 pub mod report;
 pub mod run;
+pub mod worker;
 
 pub use invalid::Invalid;

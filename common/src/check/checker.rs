@@ -101,15 +101,16 @@ impl Checker {
                 is_tested: false,
             });
         }
-        let wrong = self.is_it_right(&mut subjects, machine)?;
+        let exact = self.is_it_right(&mut subjects, machine)?;
         let ran = machine(self.given()?)?;
         if self.source.load.is_some() {
             subjects.iter().try_for_each(|subject| self.mind_range(subject.tensor, &*ran.0))?;
         }
         let mut verdict = how_accurate(&mut subjects, ran)?;
-        verdict.fault = verdict
+        verdict.fault = verdict.fault.or(exact
             .fault
-            .or(wrong.map(|fault| format!("on the inputs that test whether it is right, {fault}")));
+            .map(|fault| format!("on the inputs that test whether it is right, {fault}")));
+        verdict.wrong.extend(exact.wrong);
 
         let mut redraws = 0;
         while let Some(untested) =
@@ -126,7 +127,8 @@ impl Checker {
             let seed = self.source.seed.wrapping_add(redraws);
             let inputs = inputs::generate(&*self.workload, seed, Kind::Usual(Fill::Normal));
             let ran = machine(&Trial::new(self.workload.clone(), inputs))?;
-            verdict.fault = how_accurate(&mut subjects, ran)?.fault;
+            let Verdict { fault, wrong, .. } = how_accurate(&mut subjects, ran)?;
+            (verdict.fault, verdict.wrong) = (fault, wrong);
         }
         if redraws > 0 {
             machine(self.given()?)?;
@@ -248,7 +250,7 @@ impl Checker {
     }
 
     /// The first part. Sums that were rounded or transformed get a second chance, on fewer products.
-    fn is_it_right(&self, subjects: &mut [Subject], machine: Machine) -> Result<Option<String>> {
+    fn is_it_right(&self, subjects: &mut [Subject], machine: Machine) -> Result<Verdict> {
         let has_exact_form = |subject: &&mut Subject| {
             matches!(subject.exactness(), Exactness::Whole | Exactness::Near)
         };
@@ -282,7 +284,7 @@ impl Checker {
                 }
             }
         }
-        Ok(verdict.fault)
+        Ok(verdict)
     }
 }
 

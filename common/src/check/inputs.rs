@@ -20,9 +20,11 @@ pub enum Fill {
     Normal,
     /// −2 to 2, which are easy to follow by hand.
     Integers,
+    /// Bell-shaped, but a quarter are zero and one in 64 is sixteen times as large.
+    Extreme,
 }
 
-crate::spelled!(Fill { Normal: "normal", Integers: "integers" });
+crate::spelled!(Fill { Normal: "normal", Integers: "integers", Extreme: "extreme" });
 
 /// Which of their two draws the inputs get.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,6 +80,14 @@ fn values(tensor: &TensorDef, draw: &Draw, seed: u64, kind: Kind) -> Vec<f64> {
             (Draw::Normal(_), Kind::Usual(Fill::Integers)) => {
                 chunk.fill_with(|| random.random_range(-2..=2).into());
             }
+            (Draw::Normal(spread), Kind::Usual(Fill::Extreme)) => chunk.fill_with(|| {
+                let factor = match random.random_range(0..64) {
+                    0 => 16.0,
+                    1..=16 => 0.0,
+                    _ => 1.0,
+                };
+                dtype.round(factor * spread * random.sample::<f64, _>(StandardNormal))
+            }),
             (Draw::Normal(spread), _) => {
                 chunk.fill_with(|| dtype.round(spread * random.sample::<f64, _>(StandardNormal)));
             }

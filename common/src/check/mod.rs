@@ -1,5 +1,6 @@
 //! Deciding whether a result is right, and how accurate it is. docs/checking.md gives the reasons.
 
+pub mod blame;
 pub mod bounds;
 pub mod checker;
 pub mod device_reference;

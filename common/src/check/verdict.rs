@@ -116,7 +116,9 @@ impl Differences {
             let drift = self.drift_beyond(bounds, elements);
             drift.map(|drift| format!("{name} is {:.3} times what it should be", 1.0 + drift))
         };
-        Verdict { rel_error, fault, imprecision: None }
+        let wrong =
+            fault.iter().map(|_| Wrong { tensor: name, has_nan: self.squared_error.is_nan() });
+        Verdict { rel_error, wrong: wrong.collect(), fault, imprecision: None }
     }
 
     /// By what share the whole tensor is too large, if neither the bound nor chance explains that.
@@ -130,6 +132,13 @@ impl Differences {
     }
 }
 
+/// An output that was outside its bounds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Wrong {
+    pub tensor: &'static str,
+    pub has_nan: bool,
+}
+
 /// Whether one run was right.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Verdict {
@@ -137,6 +146,7 @@ pub struct Verdict {
     pub rel_error: f64,
     /// What was wrong, if anything.
     pub fault: Option<String>,
+    pub wrong: Vec<Wrong>,
     /// How it was less accurate than declared, though right.
     pub imprecision: Option<String>,
 }
@@ -152,7 +162,8 @@ impl Verdict {
             std::cmp::max_by(self.rel_error.abs(), other.rel_error.abs(), f64::total_cmp);
         let faults = self.fault.into_iter().chain(other.fault);
         let fault = faults.reduce(|all, fault| format!("{all}\n{fault}"));
-        Verdict { rel_error, fault, imprecision: self.imprecision.or(other.imprecision) }
+        let wrong = [self.wrong, other.wrong].concat();
+        Verdict { rel_error, fault, wrong, imprecision: self.imprecision.or(other.imprecision) }
     }
 
     pub fn of_fault(fault: Option<String>) -> Verdict {

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::finding::{Finding, Severity};
+use super::health::Health;
 use crate::catalogue::Least;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -39,6 +40,9 @@ pub struct GpuInfo {
     pub uuid: String,
     pub pci_address: String,
     pub exclusive: bool,
+    /// What was free beside one context, if the GPU was opened.
+    pub free_bytes: Option<u64>,
+    pub health: Option<Health>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -1,8 +1,33 @@
 //! What can be learnt of a machine without starting its driver.
 
 use std::fs;
+use std::time::SystemTime;
 
 use gpu::Driver;
+use serde::Serialize;
+
+/// Where and when a report was made, and by which version of the samples.
+#[derive(Debug, Clone, Serialize)]
+pub struct Stamp {
+    pub host: String,
+    /// In UTC.
+    pub time: String,
+    pub version: &'static str,
+}
+
+impl Stamp {
+    /// Under Slurm the host is the node's name, which is what `scontrol` takes.
+    pub fn now() -> Stamp {
+        let node = std::env::var("SLURMD_NODENAME").ok().filter(|name| !name.is_empty());
+        Stamp {
+            host: node.unwrap_or_else(|| {
+                rustix::system::uname().nodename().to_string_lossy().into_owned()
+            }),
+            time: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+            version: env!("CARGO_PKG_VERSION"),
+        }
+    }
+}
 
 /// Whether `auto` means a GPU here, working or not.
 pub fn has_gpu_or_driver() -> bool {

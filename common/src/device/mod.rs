@@ -2,6 +2,7 @@
 
 pub mod checkup;
 pub mod finding;
+pub mod health;
 pub mod host_memory;
 pub mod install;
 pub mod machine;

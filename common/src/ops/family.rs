@@ -7,6 +7,7 @@ use itertools::Itertools;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::dice::Dice;
 use super::workload::Workload;
 use crate::catalogue::Least;
 use crate::device::finding::Finding;
@@ -34,6 +35,11 @@ pub trait Family: Workload + Clone + 'static {
     /// What the smoke test runs, besides the lessons.
     fn cases() -> Vec<Case> {
         Vec::new()
+    }
+
+    /// The flags of a random problem for the hunt. They may be invalid, and are then drawn again.
+    fn random(_: &mut Dice) -> String {
+        Self::USUAL.to_owned()
     }
 
     /// A small workload of every kind and type in the family. The check is tested on each.

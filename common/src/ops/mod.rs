@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod causal;
 pub mod conv;
+pub mod dice;
 pub mod family;
 pub mod matmul;
 mod matrix;

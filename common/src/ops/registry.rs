@@ -5,6 +5,7 @@ use std::sync::Arc;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use itertools::Itertools;
 
+use super::dice::Dice;
 use super::family::{Case, Family};
 use super::workload::Workload;
 use crate::Invalid;
@@ -33,6 +34,7 @@ pub struct Entry {
     pub read: fn(&ArgMatches) -> Result<Asked, Invalid>,
     pub parse: fn(&str) -> Result<Asked, Invalid>,
     pub cases: fn() -> Vec<Case>,
+    pub random: fn(&mut Dice) -> String,
     pub examples: fn() -> Vec<Arc<dyn Workload>>,
     pub findings: fn(cudnn::Build) -> Vec<Finding>,
 }
@@ -49,6 +51,7 @@ impl Entry {
             },
             parse: |flags| F::parse(flags).map(erased),
             cases: F::cases,
+            random: F::random,
             examples: F::examples,
             findings: F::findings,
         }

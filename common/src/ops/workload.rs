@@ -58,8 +58,17 @@ pub type DeviceFormula =
 /// Another workload with the same result, once some tensors have been converted.
 pub struct Form {
     pub name: String,
+    /// What to change in a PyTorch model to get it.
+    pub in_pytorch: String,
+    /// One part's work.
     pub workload: Arc<dyn Workload>,
+    pub graph: GraphBuilder,
     pub conversions: Vec<(&'static str, Folding)>,
+    /// How often the graph runs, each time on the next equal share of the tensors in `split`.
+    pub parts: u64,
+    pub split: &'static [&'static str],
+    /// Why it cannot be tried, or is not worth trying.
+    pub obstacle: Option<String>,
 }
 
 /// One computation that can be fed, checked and reported on.
@@ -73,6 +82,11 @@ pub trait Workload: Send + Sync {
     fn tensors(&self) -> Vec<TensorDef>;
 
     fn work(&self) -> Work;
+
+    /// The share of that work which its last graph does.
+    fn share_of_last_graph(&self) -> f64 {
+        1.0
+    }
 
     /// Every output, not yet rounded to its type.
     fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors;

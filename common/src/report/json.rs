@@ -1,5 +1,6 @@
 //! What a run found, as data. docs/interface.md describes its JSON.
 
+use cudnn::defects::Defect;
 use cudnn::{Candidate, PlanTag, Rejection, Target};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,9 @@ use crate::numbers::dtype::DType;
 
 /// The version of every report's JSON.
 pub const SCHEMA: u32 = 1;
+
+const HOW_TO_TELL: &str = "No known defect of cuDNN's explains this. Run it again on another GPU (--device): if it \
+passes there, suspect this card. If it fails alike, suspect the library, and try another cuDNN (--cudnn).";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PlanRow {
@@ -26,6 +30,8 @@ pub struct PlanRow {
     /// It is right, and less accurate than its notes declare.
     #[serde(default)]
     pub imprecise: bool,
+    /// The known defect that it showed, or was blocked for.
+    pub defect: Option<String>,
     pub reason: Option<String>,
     pub time_us: Option<f64>,
     pub rel_error: Option<f64>,
@@ -41,7 +47,7 @@ impl From<&Candidate> for PlanRow {
             Err(Rejection::Workspace { needed, .. }) => (Outcome::Filtered, Some(*needed)),
             Err(Rejection::Offered { workspace }) => (Outcome::Offered, *workspace),
             Err(Rejection::Filtered(_)) => (Outcome::Filtered, None),
-            Err(Rejection::Blocked(_)) => (Outcome::Blocked, None),
+            Err(Rejection::Blocked(_) | Rejection::Defect(_)) => (Outcome::Blocked, None),
             Err(Rejection::NotSupported(_)) => (Outcome::NotSupported, None),
             Err(_) => (Outcome::Failed, None),
         };
@@ -57,6 +63,11 @@ impl From<&Candidate> for PlanRow {
             workspace_bytes,
             outcome,
             imprecise: false,
+            defect: if let Err(Rejection::Defect(found)) = plan {
+                Some(found.defect.id.into())
+            } else {
+                None
+            },
             reason: plan.as_ref().err().map(ToString::to_string),
             time_us: None,
             rel_error: None,
@@ -187,6 +198,8 @@ pub struct Report {
     pub rows: Vec<PassRow>,
     /// How many GPU results were checked and right.
     pub verified: u64,
+    /// It failed, and only through plans that showed a known defect.
+    pub only_known_defects: bool,
     pub warnings: Vec<String>,
     pub findings: Vec<Finding>,
     /// Figures that only this lesson has.
@@ -217,6 +230,31 @@ impl Report {
             format!("{}{place}: {}", row.tag, row.reason.as_deref().unwrap_or_default())
         };
         faulty.map(with_cause).chain(self.other_faults.iter().cloned()).collect()
+    }
+
+    /// The known defects that plans showed, each once.
+    pub fn defects(&self) -> Vec<String> {
+        let faulty = self.plans().filter(|(row, _)| row.outcome.is_fault());
+        faulty.filter_map(|(row, _)| row.defect.clone()).unique().collect()
+    }
+
+    /// Whether a plan is wrong or has failed, and shows no known defect.
+    pub fn has_unexplained_plan(&self) -> bool {
+        self.plans().any(|(row, _)| row.outcome.is_fault() && row.defect.is_none())
+    }
+
+    /// The faults, and what they say of the library and the GPU.
+    pub fn diagnosis(&self) -> Vec<String> {
+        let remedies = self.defects().into_iter().filter_map(|id| {
+            let Defect { description, remedy, .. } = cudnn::defects::by_id(&id)?;
+            Some(format!(
+                "{id}: {description} {remedy} Or leave those plans out with --avoid-defects."
+            ))
+        });
+        let is_on_gpu = self.plans().any(|(row, _)| row.rel_error.is_some());
+        let how_to_tell =
+            (is_on_gpu && self.has_unexplained_plan()).then(|| HOW_TO_TELL.to_owned());
+        self.faults().into_iter().chain(remedies).chain(how_to_tell).collect()
     }
 
     /// One warning for all the plans that are imprecise, if any is.

@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::fmt::Display;
 use std::rc::Rc;
 
+use cudnn::defects::Match;
 use cudnn::{Candidates, Plan, Timed};
 
 use super::json::{Comparison, PlanRow, Report, Section};
 use super::output;
 use super::status::Outcome;
+use crate::check::blame;
 use crate::check::verdict::Verdict;
 
 /// One section of a report, and the way to the rest of it.
@@ -81,14 +83,18 @@ impl Sheet {
     }
 
     /// A later pass does not undo a fault.
-    pub fn set_verdict(&self, plan: &Plan, verdict: &Verdict) {
+    pub fn set_verdict(&self, plan: &Plan, verdict: &Verdict, defect: Option<Match>) {
         self.row(plan, |row| {
             if !row.outcome.is_fault() {
                 let imprecise = verdict.passed() && verdict.imprecision.is_some();
                 (row.rel_error, row.imprecise) = (Some(verdict.rel_error), imprecise);
+                row.defect = defect.map(|found| found.defect.id.into());
             }
             let outcome = if verdict.passed() { Outcome::Passed } else { Outcome::Incorrect };
-            row.conclude(outcome, verdict.fault.clone().or(verdict.imprecision.clone()));
+            let cause =
+                defect.map_or(String::new(), |found| format!("\n  {}", blame::sentence(&found)));
+            let fault = verdict.fault.clone().map(|fault| fault + &cause);
+            row.conclude(outcome, fault.or(verdict.imprecision.clone()));
         });
     }
 

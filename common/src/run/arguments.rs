@@ -19,8 +19,10 @@ pub const ERRATA_VARIABLE: &str = "CUDNN_ERRATA_JSON_FILE";
 
 /// Inputs that a child process reads again.
 const SHARED_INPUTS: [&str; 4] = ["--errata", "--device", "--config", "--load-plan"];
-const OTHER_INPUTS: [&str; 4] = ["--baseline", "--problems", "--causal-lib", "--load"];
-const OUTPUTS: [&str; 8] = [
+const OTHER_INPUTS: [&str; 5] = ["--baseline", "--hosts", "--problems", "--causal-lib", "--load"];
+const OUTPUTS: [&str; 10] = [
+    "--report-dir",
+    "--prometheus",
     "--junit",
     "--csv",
     "--html",
@@ -85,8 +87,14 @@ pub fn settle(takes_errata_variable: bool) -> Result<Vec<OsString>, Invalid> {
 ///
 /// It needs no parser, so a run that is refused can still say so in its reports.
 pub fn output_of(flag: &str) -> Result<Option<PathBuf>, Invalid> {
+    output_within(flag, None)
+}
+
+/// Like [`output_of`], where the flag names a folder and the file has this `name`.
+pub fn output_within(flag: &str, name: Option<&str>) -> Result<Option<PathBuf>, Invalid> {
     let words = split(std::env::args_os());
-    let Some(file) = values(&words, flag).last() else { return Ok(None) };
+    let Some(named) = values(&words, flag).last() else { return Ok(None) };
+    let file = &name.map_or(named.to_owned(), |name| named.join(name));
     let flags = SHARED_INPUTS.iter().chain(&OTHER_INPUTS).chain(&OUTPUTS).copied();
     let variable = errata_from_variable();
     let others = flags.flat_map(|other| values(&words, other).map(move |file| (other, file)));
@@ -130,7 +138,7 @@ fn is_pipe(path: &Path) -> bool {
 }
 
 /// Whether two names are one ordinary file, now or once it is written.
-fn is_same(a: &Path, b: &Path) -> bool {
+pub fn is_same(a: &Path, b: &Path) -> bool {
     let future = |path: &Path| {
         let path = std::path::absolute(path).ok()?;
         let folder = path.parent()?.canonicalize().ok();
@@ -153,4 +161,11 @@ fn copy_of(pipe: &Path) -> Result<File, Invalid> {
         file.write_all(text.as_bytes()).map(|()| file)
     };
     copy().map_err(|cause| Invalid(format!("{}: {cause}", pipe.display())))
+}
+
+/// A flag's value, ahead of the parser, for a flag that decides which others there are.
+pub fn value_of(wanted: &str) -> Option<String> {
+    let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect_vec();
+    let words = words.iter().flat_map(|word| word.splitn(2, '='));
+    words.tuple_windows().filter(|(flag, _)| *flag == wanted).last().map(|(_, value)| value.into())
 }

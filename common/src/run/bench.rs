@@ -9,9 +9,9 @@ use gpu::Buffer;
 use itertools::Itertools;
 
 use super::stop::{self, Stop};
-use crate::check::kernel_names;
 use crate::check::rig::{Job, Rig};
 use crate::check::timing::{self, Run};
+use crate::check::{blame, kernel_names};
 use crate::ops::tensor::rms;
 use crate::report::output;
 use crate::report::sheet::Sheet;
@@ -93,7 +93,8 @@ impl Bench {
             (false, _) => Ok(right),
             (true, None) => bail!(Stop::NoPlan("no plan could be executed".into())),
             (true, Some(wrong)) => {
-                choose(self, wrong.packs(), &|| execute(&wrong))?;
+                wrong.packs().first().inspect(|pack| self.sheet.choose(pack.plan()));
+                settle(self, wrong.packs(), &|| execute(&wrong))?;
                 bail!(Stop::Recorded)
             }
         }
@@ -137,7 +138,7 @@ impl Bench {
             ensure!(is_right, "{} must pass the check before it is timed", plan.tag());
         }
         let run = || packs.iter().try_for_each(|pack| pack.execute(self.handle()));
-        choose(self, packs, &run)?;
+        choose(self, packs.first().context("there is no plan")?.plan(), packs)?;
         let [timing] = timing::side_by_side(self.rig.gpu(), [&run])?;
         self.sheet.section(|section| section.time_us = Some(timing.micros));
         match packs {
@@ -185,7 +186,14 @@ pub fn check_job(bench: &Bench, packs: &[VariantPack], job: &Job) -> Result<Opti
                     kernels.iter().map(|name| kernel_names::brief(name)).unique().join(", ");
                 fault.extend((!names.is_empty()).then(|| format!("\n  it launches {names}")));
             }
-            packs.iter().for_each(|pack| sheet.set_verdict(pack.plan(), &verdict));
+            let chain = packs.iter().map(VariantPack::plan).collect_vec();
+            if verdict.passed() {
+                chain.iter().for_each(|plan| sheet.set_verdict(plan, &verdict, None));
+            } else {
+                for (plan, defect) in blame::suspects(&chain, &job.names(), &verdict) {
+                    sheet.set_verdict(plan, &verdict, defect);
+                }
+            }
             sheet.report(|report| report.verified += u64::from(verdict.passed()));
             return Ok(Some(verdict.passed()));
         }
@@ -206,9 +214,14 @@ pub fn check_job(bench: &Bench, packs: &[VariantPack], job: &Job) -> Result<Opti
     Ok(None)
 }
 
-/// Names the report's plan, and leaves its results on the GPU and in the dump.
-fn choose(bench: &Bench, packs: &[VariantPack], run: Run) -> Result<()> {
-    bench.sheet.choose(packs.first().context("there is no plan")?.plan());
+/// Names the report's plan, and leaves the results of its chain on the GPU and in the dump.
+pub fn choose(bench: &Bench, plan: &Plan, chain: &[VariantPack]) -> Result<()> {
+    let run = || chain.iter().try_for_each(|pack| pack.execute(bench.handle()));
+    bench.sheet.choose(plan);
+    settle(bench, chain, &run)
+}
+
+fn settle(bench: &Bench, packs: &[VariantPack], run: Run) -> Result<()> {
     bench.rig.run_afresh(run)?;
     dump(bench, &bench.rig.job(packs, run)?.names())
 }

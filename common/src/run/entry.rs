@@ -269,7 +269,8 @@ fn introduce(place: &Place) {
 /// A fault outweighs any other end, and only a checked GPU result is a pass.
 fn judge(result: Result<()>, place: &Place, report: &mut Report) -> Result<Status> {
     let is_by_host = report.provider.get_or_insert_with(|| "cudnn".into()) == "host";
-    let (target, mut faults) = (place.target.as_ref(), report.faults());
+    let (target, mut faults) = (place.target.as_ref(), report.diagnosis());
+    let explained = faults.len();
     match result {
         Err(error)
             if !faults.is_empty() && matches!(error.downcast_ref(), Some(Stop::Recorded)) => {}
@@ -279,6 +280,10 @@ fn judge(result: Result<()>, place: &Place, report: &mut Report) -> Result<Statu
         Err(error) if faults.is_empty() => return Err(error),
         _ => {}
     }
+    report.only_known_defects = !report.defects().is_empty()
+        && faults.len() == explained
+        && report.other_faults.is_empty()
+        && !report.has_unexplained_plan();
     ensure!(
         faults.is_empty(),
         "{}\nTo reproduce: {}",

@@ -28,7 +28,7 @@ pub struct Flags {
     /// The same seed gives the same inputs everywhere
     #[arg(long, default_value_t = 1, value_name = "N", allow_negative_numbers = true)]
     pub seed: u64,
-    /// normal, or integers from -2 to 2
+    /// normal; integers, from -2 to 2; or extreme, with many zeros and a few very large values
     #[arg(long, default_value = "normal")]
     pub fill: Fill,
     /// Write the inputs and the result as NumPy files
@@ -56,6 +56,9 @@ pub struct Flags {
     /// Compile a plan only where cuDNN offers no other, and never for a comparison
     #[arg(long, help_heading = "Plan filters")]
     pub avoid_compiling: bool,
+    /// Leave out plans that match a known defect of cuDNN's
+    #[arg(long, help_heading = "Plan filters")]
+    pub avoid_defects: bool,
     /// Leave out plans that need more workspace, such as 256MiB
     #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true, help_heading = "Plan filters")]
     pub max_workspace: Option<u64>,
@@ -83,6 +86,15 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
 /// Like [`duration`], and not zero.
 pub fn time_limit(text: &str) -> Result<Duration, &'static str> {
     Some(duration(text)?).filter(|time| !time.is_zero()).ok_or("nothing can run in no time")
+}
+
+/// A percentage, as a share: 20 and 20% are 0.2.
+pub fn percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().trim_end_matches('%').trim().parse::<f64>().ok();
+    number
+        .filter(|number| (0.0..=1e6).contains(number))
+        .map(|number| number / 100.0)
+        .ok_or("expected a percentage of 0 or more, such as 20")
 }
 
 /// The rules of all these files.
@@ -113,6 +125,9 @@ impl Flags {
         }
         if self.avoid_compiling {
             filter = filter.avoid_compiling();
+        }
+        if self.avoid_defects {
+            filter = filter.avoid_defects();
         }
         if let Some(bytes) = self.max_workspace {
             filter = filter.max_workspace(bytes);

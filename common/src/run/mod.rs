@@ -3,6 +3,7 @@
 pub mod arguments;
 pub mod bench;
 pub mod entry;
+pub mod errata_file;
 pub mod flags;
 pub mod folders;
 pub mod host;

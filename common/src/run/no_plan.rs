@@ -24,10 +24,9 @@ pub fn why(graph: &Graph, candidates: &Candidates) -> Stop {
         ));
     }
     let (tag, count) = (graph.tag(), rejections.len());
-    if let Some(ours) = rejections
-        .iter()
-        .find(|rejection| matches!(rejection, Rejection::Filtered(_) | Rejection::Blocked(_)))
-    {
+    if let Some(ours) = rejections.iter().find(|rejection| {
+        matches!(rejection, Rejection::Filtered(_) | Rejection::Blocked(_) | Rejection::Defect(_))
+    }) {
         return Stop::NoPlan(format!(
             "no plan for {tag} gets past the filters and errata ({count} tried; one: {ours}); relax those"
         ));

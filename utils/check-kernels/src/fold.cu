@@ -1,32 +1,32 @@
 // Copies a tensor to or from its folded form. fold.rs defines the sizes as constants, so that the
-// divisions below compile to multiplications.
+// divisions below compile to multiplications. INDEX is unsigned, and has 64 bits only where it must.
 
 // The original is N×C×H×W. The folded one is channels-last, with FOLD_H×FOLD_W pixels of the original
 // in each of its own, each pixel's channels padded to PADDED_C.
-constexpr unsigned FOLDED_C = FOLD_H * FOLD_W * PADDED_C;
+constexpr INDEX FOLDED_C = FOLD_H * FOLD_W * PADDED_C;
 
-__device__ unsigned original_at(unsigned n, unsigned c, unsigned h, unsigned w) {
+__device__ INDEX original_at(INDEX n, INDEX c, INDEX h, INDEX w) {
     return CHANNELS_LAST ? ((n * H + h) * W + w) * C + c : ((n * C + c) * H + h) * W + w;
 }
 
 extern "C" __global__ void fold(const ELEMENT* original, ELEMENT* folded) {
-    const unsigned count = FOLDED_N * FOLDED_H * FOLDED_W * FOLDED_C;
-    for (unsigned at = blockIdx.x * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x) {
-        const unsigned c = at % PADDED_C, phase = at % FOLDED_C / PADDED_C, pixel = at / FOLDED_C;
+    const INDEX count = FOLDED_N * FOLDED_H * FOLDED_W * FOLDED_C;
+    for (INDEX at = INDEX(blockIdx.x) * blockDim.x + threadIdx.x; at < count; at += INDEX(gridDim.x) * blockDim.x) {
+        const INDEX c = at % PADDED_C, phase = at % FOLDED_C / PADDED_C, pixel = at / FOLDED_C;
         // A position before the image wraps around, and so fails the same test as one after it.
-        const unsigned w = pixel % FOLDED_W * FOLD_W + phase % FOLD_W - SHIFT_W;
-        const unsigned h = pixel / FOLDED_W % FOLDED_H * FOLD_H + phase / FOLD_W - SHIFT_H;
-        const unsigned n = pixel / FOLDED_W / FOLDED_H;
+        const INDEX w = pixel % FOLDED_W * FOLD_W + phase % FOLD_W - SHIFT_W;
+        const INDEX h = pixel / FOLDED_W % FOLDED_H * FOLD_H + phase / FOLD_W - SHIFT_H;
+        const INDEX n = pixel / FOLDED_W / FOLDED_H;
         folded[at] = n < N && c < C && h < H && w < W ? original[original_at(n, c, h, w)] : 0;
     }
 }
 
 extern "C" __global__ void unfold(ELEMENT* original, const ELEMENT* folded) {
-    for (unsigned at = blockIdx.x * blockDim.x + threadIdx.x; at < N * C * H * W; at += gridDim.x * blockDim.x) {
-        const unsigned n = at / (C * H * W), c = CHANNELS_LAST ? at % C : at / (H * W) % C;
-        const unsigned pixel = (CHANNELS_LAST ? at / C : at) % (H * W);
-        const unsigned h = pixel / W + SHIFT_H, w = pixel % W + SHIFT_W;
-        const unsigned channel = (h % FOLD_H * FOLD_W + w % FOLD_W) * PADDED_C + c;
+    for (INDEX at = INDEX(blockIdx.x) * blockDim.x + threadIdx.x; at < N * C * H * W; at += INDEX(gridDim.x) * blockDim.x) {
+        const INDEX n = at / (C * H * W), c = CHANNELS_LAST ? at % C : at / (H * W) % C;
+        const INDEX pixel = (CHANNELS_LAST ? at / C : at) % (H * W);
+        const INDEX h = pixel / W + SHIFT_H, w = pixel % W + SHIFT_W;
+        const INDEX channel = (h % FOLD_H * FOLD_W + w % FOLD_W) * PADDED_C + c;
         const bool covered = h / FOLD_H < FOLDED_H && w / FOLD_W < FOLDED_W;
         original[at] = covered ? folded[((n * FOLDED_H + h / FOLD_H) * FOLDED_W + w / FOLD_W) * FOLDED_C + channel] : 0;
     }

@@ -31,7 +31,7 @@ pub struct Fold {
 }
 
 impl Folding {
-    /// The CUDA source, or why these sizes are refused. Each tensor must have under 2³¹ elements.
+    /// The CUDA source, or why these sizes are refused. Each tensor must have under 2⁴⁰ elements.
     pub fn source(&self) -> Result<Source> {
         let Folding {
             original: [n, c, h, w],
@@ -46,7 +46,9 @@ impl Folding {
             [fold[0], fold[1], 1, 1],
             [shift[0].saturating_add(1), shift[1].saturating_add(1), 1, 1],
         ];
-        let fits = sizes.map(count).iter().all(|count| (1..1 << 31).contains(count));
+        let fits = sizes.map(count).iter().all(|count| (1..1 << 40).contains(count));
+        let index =
+            if sizes.map(count).iter().all(|&count| count < 1 << 31) { "" } else { " long" };
         if !fits
             || folded_n < n
             || !folded_c.is_multiple_of(fold[0] * fold[1])
@@ -73,11 +75,13 @@ impl Folding {
             ("CHANNELS_LAST", self.channels_last.into()),
         ];
         let element = ["char", "short", "int", "long"][self.element.bytes().ilog2() as usize];
-        let constants: String = constants
-            .map(|(name, value)| format!("constexpr unsigned {name} = {value};\n"))
-            .concat();
+        let constants: String =
+            constants.map(|(name, value)| format!("constexpr INDEX {name} = {value};\n")).concat();
         Ok(Source {
-            text: format!("typedef {element} ELEMENT;\n{constants}{}", include_str!("fold.cu")),
+            text: format!(
+                "typedef {element} ELEMENT;\ntypedef unsigned{index} INDEX;\n{constants}{}",
+                include_str!("fold.cu")
+            ),
             options: Vec::new(),
         })
     }

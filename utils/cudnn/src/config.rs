@@ -81,7 +81,7 @@ impl Graph {
 
     /// The configs that one mode proposes, and cuDNN's log of those that it ruled out.
     fn ask(&self, mode: Heuristic) -> Result<(Vec<EngineConfig>, String)> {
-        // Ranking a matmul's engines for a profile, older versions divide by zero and kill the process.
+        // This keeps clear of the defect matmul-ranking-crashes.
         let is_matmul = self.tag().matches("Matmul").count() == 1;
         let is_old_profile = self.target().handle().is_none()
             && self.target().cudnn().version() < crate::Version(91900);

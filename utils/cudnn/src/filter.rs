@@ -3,6 +3,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use itertools::Itertools;
 
+use crate::defects;
 use crate::errata::{Errata, Subject};
 use crate::{
     BehaviorNote, EngineConfig, Error, Graph, Heuristic, Notes, NumericalNote, Plan, PlanTag,
@@ -42,6 +43,9 @@ pub enum Rejection {
         /// What its plan would ask for, where cuDNN says.
         workspace: Option<u64>,
     },
+    /// The filter avoids known defects, and it matches this one.
+    #[error("blocked by {0}")]
+    Defect(defects::Match),
 }
 
 /// A config, and what became of it.
@@ -102,6 +106,7 @@ pub struct PlanFilter {
     behavior: BTreeSet<BehaviorNote>,
     no_tf32: bool,
     avoid_compiling: bool,
+    avoid_defects: bool,
     only_offers: bool,
     max_workspace: Option<u64>,
     errata: Errata,
@@ -135,6 +140,11 @@ impl PlanFilter {
     /// Rejects run-time compiled engines, unless the heuristics offer the graph no other plan.
     pub fn avoid_compiling(self) -> Self {
         PlanFilter { avoid_compiling: true, ..self }
+    }
+
+    /// Rejects plans that match a [known defect](defects), also where it has not been looked for.
+    pub fn avoid_defects(self) -> Self {
+        PlanFilter { avoid_defects: true, precompiled: Arc::default(), ..self }
     }
 
     /// Compiles nothing for a device profile, even where a driver might load the result.
@@ -238,6 +248,9 @@ impl PlanFilter {
         if let Some(rule) = self.errata.blocks(&Subject::of(graph, tag)) {
             return Err(Rejection::Blocked(rule.to_string()));
         }
+        if let Some(found) = self.avoid_defects.then(|| defects::matching(graph, tag)).flatten() {
+            return Err(Rejection::Defect(found));
+        }
         let numerical = notes.numerical.iter().filter(|note| self.numerical.contains(note));
         let behavior = notes.behavior.iter().filter(|note| self.behavior.contains(note));
         let excluded = numerical.map(ToString::to_string).chain(behavior.map(ToString::to_string));
@@ -269,7 +282,7 @@ impl PlanFilter {
         })
     }
 
-    /// The part of a cache key that stands for this filter. Errata are applied to each hit instead.
+    /// The part of a cache key that stands for this filter. Errata and defects are tested on each hit instead.
     pub(crate) fn key(&self) -> String {
         format!(
             "numerical={} behavior={} tf32={} workspace={}{}",

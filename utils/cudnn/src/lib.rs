@@ -5,7 +5,7 @@
 //! | Find the library, and say what to plan for | [`Cudnn::find`], [`Target`]: a [`Handle`] or a [`DeviceProfile`] |
 //! | Say what to compute | [`GraphBuilder`], [`TensorSpec`], [`Graph`] |
 //! | Ask how it can be computed, or why not | [`Heuristic`], [`Engine`], [`EngineConfig`], [`Refusals`] |
-//! | Choose | [`PlanFilter`], [`errata`], [`find`], [`PlanCache`] |
+//! | Choose | [`PlanFilter`], [`errata`], [`defects`], [`find`], [`PlanCache`] |
 //! | Run | [`Plan::bind`] for shared buffers and raw pointers, [`Plan::lend`] for cudarc's slices |
 //!
 //! This whole program needs no other dependency. Without a GPU it plans for an H100.
@@ -21,6 +21,7 @@ pub mod causal;
 mod choice;
 mod config;
 mod data_type;
+pub mod defects;
 mod descriptor;
 mod embedded;
 mod engine;

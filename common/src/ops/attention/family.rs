@@ -9,6 +9,7 @@ use super::paged::Paged;
 use super::problem::{Attend, AttentionFlags, FAMILY, Mask};
 use crate::Invalid;
 use crate::catalogue::Least;
+use crate::ops::dice::Dice;
 use crate::ops::family::{self, Case, Family, Purpose};
 use crate::ops::workload::Workload;
 
@@ -70,6 +71,27 @@ impl Family for Attend {
             .into_iter()
             .chain(OPTIONS.map(sweep))
             .collect()
+    }
+
+    fn random(dice: &mut Dice) -> String {
+        let (batch, kv_heads, queries) = (dice.between(1, 3), dice.between(1, 2), dice.size(330));
+        let lengths = |dice: &mut Dice| dice.list(batch, |dice| dice.size(queries));
+        [
+            format!(
+                "--batch {batch} --heads {} --kv-heads {kv_heads} --seq-len {queries} --head-dim {} --mask {} --dtype {} --op {}",
+                kv_heads * dice.pick(&[1, 1, 2, 3]),
+                dice.pick(&[8, 32, 40, 64, 64, 72, 128, 128, 256]),
+                dice.pick(Mask::ALL),
+                dice.pick(&["bf16", "f16"]),
+                dice.pick(&["forward", "backward"])
+            ),
+            dice.maybe(3, |dice| format!("--kv-len {}", dice.size(330))),
+            dice.maybe(5, |dice| format!("--window {}", dice.size(200))),
+            dice.maybe(4, |dice| format!("--lengths {} {}", lengths(dice), dice.pick(&["", "--ragged"]))),
+            dice.maybe(3, |dice| dice.pick(&["--bias", "--alibi", "--dropout 0.25"]).into()),
+            dice.maybe(3, |_| "--layout bhsd".into()),
+        ]
+        .join(" ")
     }
 
     fn examples() -> Vec<Arc<dyn Workload>> {

@@ -183,6 +183,10 @@ impl Workload for Attend {
         Work::Flops(2.0 * products * scores * (self.heads * self.head_dim) as f64)
     }
 
+    fn share_of_last_graph(&self) -> f64 {
+        if self.op == Pass::Backward { 5.0 / 7.0 } else { 1.0 }
+    }
+
     fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
         let kept = (self.dropout > 0.0).then(|| self.likely_mask(inputs));
         let mut outputs = self.attend(inputs, kept.as_deref(), precision);

@@ -132,7 +132,7 @@ pub fn exercise(bench: &Bench, case: impl Into<Case>, passes: Passes) -> Result<
         };
         let verdict = rig.check(&job)?;
         bench::dump(bench, &job.names())?;
-        packs[index].iter().for_each(|pack| bench.sheet.set_verdict(pack.plan(), &verdict));
+        packs[index].iter().for_each(|pack| bench.sheet.set_verdict(pack.plan(), &verdict, None));
         bench.sheet.report(|report| report.verified += u64::from(verdict.passed()));
         if let (Some(imprecision), []) = (&verdict.imprecision, packs[index]) {
             bench.sheet.warn(format!("imprecise: {provider} {direction}: {imprecision}"));

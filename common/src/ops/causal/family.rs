@@ -15,6 +15,7 @@ use crate::device::finding::{Finding, Severity};
 use crate::numbers::activation::Activation;
 use crate::numbers::dims::Layout;
 use crate::numbers::dtype::DType;
+use crate::ops::dice::Dice;
 use crate::ops::family::Family;
 use crate::ops::workload::Workload;
 use crate::{Invalid, require};
@@ -99,6 +100,19 @@ impl Family for Causal {
             ..*self
         });
         all.filter(|other| other != self).collect()
+    }
+
+    fn random(dice: &mut Dice) -> String {
+        format!(
+            "--batch {} --dim {} --seq-len {} --width {} --dtype {} --layout {} --activation {}",
+            dice.size(5),
+            dice.aligned(72),
+            dice.size(300),
+            dice.pick(&[1, 2, 3, 4, 4, 7, 8, 33]),
+            dice.pick(&TYPES),
+            dice.pick(&["ncw", "nwh"]),
+            dice.pick(&["identity", "silu"])
+        )
     }
 
     fn examples() -> Vec<Arc<dyn Workload>> {

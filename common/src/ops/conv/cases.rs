@@ -1,8 +1,9 @@
-//! The convolutions that the smoke test runs.
+//! The convolutions that the smoke test and the hunt run.
 
 use itertools::iproduct;
 
 use crate::catalogue::Least;
+use crate::ops::dice::Dice;
 use crate::ops::family::{Case, Purpose};
 
 /// Each of an H100's SMs gets a dozen tiles. With three each, two cards differed by 21%.
@@ -52,4 +53,44 @@ pub fn cases() -> Vec<Case> {
     let (load, soak) =
         (Case::new("load", LOAD, Purpose::Load, any), Case::new("soak", SOAK, Purpose::Soak, any));
     [load].into_iter().chain(sweeps).chain(reported).chain([soak]).collect()
+}
+
+pub fn random(dice: &mut Dice) -> String {
+    let (axes, groups) =
+        (dice.pick(&[1, 2, 2, 2, 2, 3]), dice.pick(&[1, 1, 1, 1, 1, 2, 3, 4, 16, 33]));
+    let is_depthwise = groups > 1 && dice.one_in(2);
+    let [c, k] = [(); 2].map(|()| if is_depthwise { 1 } else { dice.size(160 / groups) });
+    let (batch, image) =
+        (dice.size(17), dice.list(axes, |dice| dice.size([300, 40, 12][axes as usize - 1])));
+    let taps = match dice.one_in(2) {
+        true => dice.list(axes, |dice| dice.pick(&[1, 1, 2, 3, 3, 4, 5, 7, 10])),
+        false => vec![dice.pick(&["1", "3", "3", "5"]); axes as usize].join(","),
+    };
+    let each = |dice: &mut Dice, flag: &str, values: &[u64]| {
+        let count = dice.pick(&[1, axes]);
+        format!("{flag} {}", dice.list(count, |dice| dice.pick(values)))
+    };
+    let formats = ["f64 --layout nchw", "f8", "i8", "i8 --layout nchw4", "i8 --layout nchw32"];
+    let format = match dice.one_in(10) {
+        true => dice.pick(&formats).to_owned(),
+        false => format!(
+            "{} --layout {} --op {}",
+            dice.pick(&["f32", "f16", "bf16"]),
+            dice.pick(&["nchw", "nhwc"]),
+            dice.pick(&["fprop", "dgrad", "wgrad"])
+        ),
+    };
+    [
+        format!(
+            "--input {batch},{},{image} --filter {},{c},{taps} --dtype {format}",
+            c * groups,
+            k * groups
+        ),
+        each(dice, "--pad", &[0, 0, 1, 1, 2, 3, 6]),
+        dice.maybe(4, |dice| each(dice, "--post-pad", &[0, 1, 2])),
+        dice.maybe(3, |dice| each(dice, "--stride", &[1, 2, 2, 2, 3, 4, 9])),
+        dice.maybe(6, |dice| each(dice, "--dilation", &[1, 2, 2, 3, 8])),
+        dice.maybe(10, |_| "--mode convolution".into()),
+    ]
+    .join(" ")
 }

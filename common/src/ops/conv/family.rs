@@ -13,6 +13,7 @@ use super::{cases, device_reference, forms};
 use crate::Invalid;
 use crate::numbers::activation::Activation;
 use crate::numbers::dtype::DType;
+use crate::ops::dice::Dice;
 use crate::ops::family::{Case, Family};
 use crate::ops::tensor::{Exactness, TensorDef, Tensors};
 use crate::ops::workload::{DeviceFormula, Form, Precision, Scale, Work, Workload};
@@ -59,13 +60,7 @@ impl Workload for Problem {
     }
 
     fn forms(&self) -> Vec<Form> {
-        let as_workload = |form: forms::Form| {
-            let names = self.op.tensors().into_iter();
-            let conversions =
-                names.filter_map(|name| Some((name, form.folding(self, name)?))).collect();
-            Form { name: form.name, workload: Arc::new(form.problem), conversions }
-        };
-        forms::forms(self).into_iter().map(as_workload).collect()
+        forms::forms(self)
     }
 
     fn yardstick(&self) -> Option<Arc<dyn Workload>> {
@@ -92,6 +87,10 @@ impl Family for Problem {
 
     fn cases() -> Vec<Case> {
         cases::cases()
+    }
+
+    fn random(dice: &mut Dice) -> String {
+        cases::random(dice)
     }
 
     fn examples() -> Vec<Arc<dyn Workload>> {

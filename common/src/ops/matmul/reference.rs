@@ -12,6 +12,7 @@ use crate::catalogue::Least;
 use crate::numbers::activation::Activation;
 use crate::numbers::dims::{Layout, Storage};
 use crate::numbers::dtype::DType;
+use crate::ops::dice::Dice;
 use crate::ops::family::{self, Case, Family, Purpose};
 use crate::ops::matrix::{large_product, rows_of};
 use crate::ops::tensor::{APPROXIMATION, Accuracy, Draw, Exactness, TensorDef, Tensors, rms};
@@ -82,6 +83,10 @@ impl Workload for Matmul {
     fn work(&self) -> Work {
         let products = if self.epilogue == Epilogue::Swiglu { 2.0 } else { 1.0 };
         Work::Flops(2.0 * products * self.c().elements() as f64 * self.k as f64)
+    }
+
+    fn share_of_last_graph(&self) -> f64 {
+        if self.epilogue == Epilogue::Swiglu { 0.5 } else { 1.0 }
     }
 
     fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
@@ -177,6 +182,19 @@ impl Family for Matmul {
         let load =
             Case::new("load-matmul", "--m 2048 --n 2048 --k 2048", Purpose::Load, Least::COMPILING);
         [load].into_iter().chain(sweeps.map(sweep)).collect()
+    }
+
+    fn random(dice: &mut Dice) -> String {
+        format!(
+            "--batch {} --m {} --n {} --k {} --dtype {} --epilogue {} {}",
+            dice.pick(&[1, 1, 2, 3]),
+            dice.size(300),
+            dice.aligned(300),
+            dice.aligned(600),
+            dice.pick(&["f32", "f16", "f16", "bf16", "bf16", "i8", "f8", "bf16 --weights i8"]),
+            dice.pick(Epilogue::ALL),
+            dice.maybe(2, |dice| format!("--transpose {}", dice.pick(&["none", "a", "b", "both"])))
+        )
     }
 
     fn examples() -> Vec<Arc<dyn Workload>> {

@@ -82,7 +82,7 @@ impl Normalisation {
         Ok(self)
     }
 
-    /// Channels last, cuDNN 9.14 and 9.19 have an instance norm whose dscale is wrong.
+    /// The default keeps clear of the defect instance-norm-channels-last.
     fn layout(&self) -> Layout {
         self.layout.unwrap_or(if self.kind == Kind::Batch { Layout::Nhwc } else { Layout::Nchw })
     }

@@ -10,6 +10,7 @@ use crate::Invalid;
 use crate::catalogue::Least;
 use crate::numbers::dims::{Layout, Sizes};
 use crate::numbers::dtype::DType;
+use crate::ops::dice::Dice;
 use crate::ops::family::{self, Case, Family, Pass, Purpose};
 use crate::ops::tensor::{APPROXIMATION, Accuracy, Draw, Exactness, TensorDef, Tensors, rms};
 use crate::ops::workload::{Precision, Scale, Work, Workload};
@@ -91,6 +92,10 @@ impl Workload for Normalisation {
     /// The forward pass reads x and writes y. The backward one reads x and dy, and writes dx.
     fn work(&self) -> Work {
         Work::Bytes(self.x().bytes() as f64 * if self.op == Pass::Backward { 5.0 } else { 2.0 })
+    }
+
+    fn share_of_last_graph(&self) -> f64 {
+        if self.op == Pass::Backward { 3.0 / 5.0 } else { 1.0 }
     }
 
     fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
@@ -198,6 +203,26 @@ impl Family for Normalisation {
             )
         };
         Kind::ALL.iter().map(sweep).collect()
+    }
+
+    fn random(dice: &mut Dice) -> String {
+        let kind = dice.pick(Kind::ALL);
+        let input = match kind {
+            Kind::Layer | Kind::Rms => format!("{},{}", dice.size(200), dice.aligned(2100)),
+            _ => format!(
+                "{},{},{}",
+                dice.size(9),
+                dice.aligned(72),
+                dice.list(2, |dice| dice.size(20))
+            ),
+        };
+        format!(
+            "--kind {kind} --input {input} --dtype {} --layout {} --eps {} {}",
+            dice.pick(&["f32", "f16", "bf16"]),
+            dice.pick(&["nchw", "nhwc"]),
+            dice.pick(&["1e-5", "1e-5", "1e-3", "1"]),
+            dice.maybe(4, |_| "--inference".into())
+        )
     }
 
     fn examples() -> Vec<Arc<dyn Workload>> {

@@ -11,6 +11,7 @@ use crate::Invalid;
 use crate::catalogue::Least;
 use crate::numbers::dims::Layout;
 use crate::numbers::dtype::DType;
+use crate::ops::dice::Dice;
 use crate::ops::family::{self, Case, Family, Pass, Purpose};
 use crate::ops::tensor::{Accuracy, Draw, Exactness, TensorDef, Tensors, rms};
 use crate::ops::workload::{Precision, Scale, Work, Workload};
@@ -141,6 +142,22 @@ impl Family for Pooled {
             )
         };
         Kind::ALL.iter().map(sweep).collect()
+    }
+
+    fn random(dice: &mut Dice) -> String {
+        let axes = dice.pick(&[2, 2, 2, 3]);
+        format!(
+            "--kind {} --input {},{},{} --window {} --stride {} --pad {} --dtype {} --op {}",
+            dice.pick(Kind::ALL),
+            dice.size(9),
+            dice.aligned(72),
+            dice.list(axes, |dice| dice.size(33)),
+            dice.list(axes, |dice| dice.pick(&[1, 2, 2, 3, 3, 7])),
+            dice.list(axes, |dice| dice.pick(&[1, 2, 2, 3])),
+            dice.pick(&[0, 0, 1]),
+            dice.pick(&["f32", "f16", "bf16"]),
+            dice.pick(&["forward", "backward", "backward"])
+        )
     }
 
     fn examples() -> Vec<Arc<dyn Workload>> {

@@ -48,7 +48,8 @@ struct Args {
 
 fn main() -> ExitCode {
     probes::answer_parent();
-    let mut checkup = Checkup::default();
+    let (mut checkup, machine::Stamp { host, time, version }) =
+        (Checkup::default(), machine::Stamp::now());
     let mut run = || -> Result<()> {
         let args = Args::from_arg_matches(&entry::parse(env!("CARGO_BIN_NAME"), Args::command())?)?;
         let profile = examine(&args, &mut checkup);
@@ -78,6 +79,8 @@ fn main() -> ExitCode {
     let mut report = serde_json::json!(checkup);
     (report["schema"], report["status"], report["reason"]) =
         (SCHEMA.into(), status.into(), reason.into());
+    (report["host"], report["time"], report["version"]) =
+        (host.into(), time.into(), version.into());
     output::finish(&report);
     code.into()
 }
@@ -175,6 +178,9 @@ fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
     // Each GPU's probe would only repeat what is wrong with the install.
     if loaded.findings.iter().any(|finding| finding.severity == Severity::Error) {
         gpus.clear();
+    }
+    for (answer, &index) in gpus.iter().zip(&wanted) {
+        checkup.gpus.get_mut(index).into_iter().for_each(|gpu| gpu.free_bytes = answer.free_bytes);
     }
     checkup.libraries = gpus
         .iter()

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use common::device::checkup::{DriverInfo, GpuInfo};
 use common::device::finding::Finding;
+use common::device::health::Monitor;
 use common::device::install::{self, Gpus};
 use common::device::open::{self, Place};
 use common::report::json::cuda_libraries;
@@ -12,7 +13,6 @@ use cudnn::search::Location;
 use cudnn::{
     Conv, DataType, DeviceProfile, Graph, Heuristic, Layout, PlanFilter, Target, TensorSpec,
 };
-use nvml_wrapper::Nvml;
 use serde::{Deserialize, Serialize};
 
 const DRIVER: &str = "CUDNN_SAMPLES_PROBE_DRIVER";
@@ -36,6 +36,7 @@ pub struct Answer {
     pub findings: Vec<Finding>,
     /// A GPU's device profile.
     pub profile: Option<String>,
+    pub free_bytes: Option<u64>,
 }
 
 /// In a child, answers the parent's question and exits.
@@ -94,30 +95,32 @@ fn with_libraries(answer: Result<Answer, Finding>) -> Answer {
 }
 
 fn look_at_driver() -> DriverAnswer {
-    let driver = gpu::Driver::load();
+    let (driver, monitor) = (gpu::Driver::load(), Monitor::open());
     let info = driver.as_ref().ok().map(|driver| {
         let path = cuda_libraries().pop();
-        let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init();
         // The library's real name ends in the driver's version, except under WSL2, where it is 1.1.
         let from_name = || {
             let (_, version) = path.as_ref()?.rsplit_once(".so.")?;
             (version.find('.') == Some(3)).then(|| version.to_owned())
         };
-        let version = nvml.and_then(|nvml| nvml.sys_driver_version()).ok().or_else(from_name);
+        let version = monitor.as_ref().and_then(Monitor::driver_version).or_else(from_name);
         DriverInfo { path, cuda_version: driver.version().ok(), version }
     });
-    let describe = |gpu::DeviceInfo {
-                        ordinal,
-                        name,
-                        arch,
-                        memory,
-                        uuid,
-                        pci_address,
-                        exclusive,
-                        ..
-                    }| {
-        GpuInfo { index: ordinal, name, arch, memory_bytes: memory, uuid, pci_address, exclusive }
-    };
+    let describe =
+        |gpu::DeviceInfo { ordinal, name, arch, memory, uuid, pci_address, exclusive, .. }| {
+            let health = monitor.as_ref().and_then(|monitor| monitor.read(&uuid, &pci_address));
+            GpuInfo {
+                index: ordinal,
+                name,
+                arch,
+                memory_bytes: memory,
+                uuid,
+                pci_address,
+                exclusive,
+                free_bytes: None,
+                health,
+            }
+        };
     match driver.and_then(|driver| driver.devices()) {
         Ok(gpus) if gpus.is_empty() => DriverAnswer {
             info,
@@ -157,6 +160,7 @@ fn look_at_gpu(index: usize, folder: &Path) -> Result<Answer, Finding> {
     Ok(Answer {
         findings: findings.into_iter().chain(busy).collect(),
         profile,
+        free_bytes: Some(free),
         ..Answer::default()
     })
 }

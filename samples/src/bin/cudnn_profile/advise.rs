@@ -10,38 +10,56 @@ use check_kernels::Fold;
 use common::check::{memory, timing};
 use common::lesson::{Bench, Lesson, Stop, nvrtc};
 use common::ops::workload::Form;
-use common::run::{bench, lesson};
+use common::report::status::Status;
+use common::run::{bench, lesson, stop};
+use common::worker::Watch;
 use cudnn::VariantPack;
+use gpu::Buffer;
+use itertools::Itertools;
 
-use crate::result::Advice;
+use crate::result::{Advice, NotTried};
+use crate::screen::{Execute, Screen};
 use crate::tune;
-use crate::watch::Watch;
 
-/// Measures each form against the original's best time. `tune` is the search's time for each.
+/// A form's plan that is this many times slower than the original can be no advice.
+const USELESS: u32 = 5;
+
+/// Measures a form against the original's best time. `tune` is the search's time for it.
 pub fn measure(
+    form: Form,
     watch: &Watch,
     tune: Option<Duration>,
     best_micros: f64,
     bench: &Bench,
     lesson: &Lesson,
-) -> Result<Vec<Advice>> {
-    let mut advice = Vec::new();
-    for form in lesson.checker.workload.forms() {
-        let times = lesson::beside(lesson, &form.name, form.workload.clone(), |other| {
+) -> Result<Result<Advice, NotTried>> {
+    let times = match form.obstacle.clone() {
+        Some(reason) => Err(reason),
+        None => lesson::beside(lesson, &form.name, form.workload.clone(), |other| {
             let same_memory =
                 Bench { rig: bench.rig.clone(), sheet: other.sheet.clone(), dump: None };
-            run(watch, tune, &form, &same_memory, other)
-        })?;
-        advice.extend(times.map(|[time_us, with_conversion_us]| Advice {
+            match run(watch, tune, &form, best_micros, &same_memory, other) {
+                // Having no plan, or no room for the converted tensors, is no fault.
+                Err(error) if stop::classify(&error).0 != Status::Failed => {
+                    Ok(Err(format!("{error:#}").lines().map(str::trim).join(" ")))
+                }
+                times => times.map(Ok),
+            }
+        })?
+        .unwrap_or(Err("it has no plan".into())),
+    };
+    Ok(match times {
+        Err(reason) => Err(NotTried { form: form.name, reason }),
+        Ok([time_us, with_conversion_us]) => Ok(Advice {
             flags: form.workload.flags(),
             form: form.name,
             time_us,
             with_conversion_us,
             gain: best_micros / time_us,
             gain_with_conversion: best_micros / with_conversion_us,
-        }));
-    }
-    Ok(advice)
+            in_pytorch: form.in_pytorch,
+        }),
+    })
 }
 
 /// The time of the form's best right plan, without and with the conversions.
@@ -49,52 +67,80 @@ fn run(
     watch: &Watch,
     tune: Option<Duration>,
     form: &Form,
+    best_micros: f64,
     bench: &Bench,
     lesson: &Lesson,
 ) -> Result<[f64; 2]> {
     let (gpu, nvrtc) = (bench.rig.gpu(), nvrtc(lesson.target().cudnn())?);
-    let (mut instead, mut before, mut after) = (Vec::new(), Vec::new(), Vec::new());
-    for &(name, ref folding) in &form.conversions {
-        let fold = Fold::compile(gpu, &nvrtc, folding)
-            .map_err(|error| Stop::Skipped(error.to_string()))?;
-        let tensor = lesson.checker.tensor(name)?;
-        let converted = memory::guarded(gpu, tensor.storage.bytes())?;
-        let side = if tensor.output.is_some() { &mut after } else { &mut before };
-        side.push((name, fold, bench.buffer(name)?, converted.clone()));
-        instead.push((name, converted));
+    let (mut before, mut after, mut parts) =
+        (Vec::new(), Vec::new(), vec![Vec::<(&str, Buffer)>::new(); form.parts as usize]);
+    for tensor in &lesson.checker.tensors {
+        let (name, bytes, is_split) =
+            (tensor.name, tensor.storage.bytes(), form.split.contains(&tensor.name));
+        let mut whole = bench.buffer(name)?;
+        if let Some((_, folding)) =
+            form.conversions.iter().find(|(converted, _)| *converted == name)
+        {
+            let fold = Fold::compile(gpu, &nvrtc, folding)
+                .map_err(|error| Stop::Skipped(error.to_string()))?;
+            let original = std::mem::replace(
+                &mut whole,
+                memory::guarded(gpu, if is_split { bytes * form.parts } else { bytes })?,
+            );
+            if tensor.output.is_some() { &mut after } else { &mut before }.push((
+                name,
+                fold,
+                original,
+                whole.clone(),
+            ));
+        }
+        for (index, part) in parts.iter_mut().enumerate() {
+            let start = if is_split { index * bytes as usize } else { 0 };
+            part.push((name, whole.slice(start..start + bytes as usize)?));
+        }
     }
-    let plans = tune::listed_plans(&form.workload.graphs()[0].build(lesson.target())?, lesson)?;
+    let plans = tune::listed_plans(&form.graph.build(lesson.target())?, lesson)?;
 
-    let whole = |pack: &VariantPack| {
+    // A plan is timed on the first part, and these are its packs for the others.
+    let others = |pack: &VariantPack| {
+        parts[1..].iter().map(|part| bench.rig.bind(pack.plan(), part)).collect::<Result<Vec<_>>>()
+    };
+    let execute = |pack: &VariantPack| pack.execute(bench.handle());
+    let converting = |compute: &dyn Fn() -> cudnn::Result<()>| {
         before
             .iter()
             .try_for_each(|(_, fold, original, converted)| fold.fold(original, converted))?;
-        pack.execute(bench.handle())?;
+        compute()?;
         Ok(after
             .iter()
             .try_for_each(|(_, fold, original, converted)| fold.unfold(original, converted))?)
     };
-    let is_right = |pack: &VariantPack| {
-        let (run, packs) = (|| whole(pack), std::slice::from_ref(pack));
+    let is_right = |pack: &VariantPack, execute: Execute| {
+        let (others, packs) = (others(pack)?, std::slice::from_ref(pack));
+        let run = || converting(&|| packs.iter().chain(&others).try_for_each(execute));
         let mut job = bench.rig.job(packs, &run)?;
         job.scratch.extend(after.iter().map(|(name, .., converted)| (*name, converted.clone())));
         Ok(bench::check_job(bench, packs, &job)? == Some(true))
     };
-    let mut right = Vec::new();
-    for pack in bench::bind_all(bench, &plans, &instead)? {
-        if watch.attempt(&bench.sheet, pack.plan(), || is_right(&pack))? == Some(true) {
-            right.push(pack);
-        }
-    }
-    ensure!(!right.is_empty(), Stop::NoPlan("no plan could be executed".into()));
+    let best = Some(Duration::from_secs_f64(best_micros / 1e6));
+    let screen =
+        Screen { bench, watch, best, hopeless: USELESS, earlier: &[], is_right: &is_right };
+    let right = screen.contenders(&bench::bind_all(bench, &plans, &parts[0])?, &|| Ok(()))?;
+    ensure!(
+        !right.is_empty(),
+        Stop::NoPlan(format!(
+            "none of its plans is right and within {USELESS} times the original's time"
+        ))
+    );
     let mut best = tune::race(&right, bench)?;
     // A tuned original would otherwise be compared with a form that had no such chance.
     if let Some(budget) = tune {
-        let trial = tune::Trial { instead: &instead, is_right: &is_right };
+        let trial = tune::Trial { instead: &parts[0], is_right: &|pack| is_right(pack, &execute) };
         (best, _) = tune::search(watch, budget, best, &trial, bench, lesson)?;
     }
     bench.sheet.choose(best.plan());
+    let packs = [vec![best.clone()], others(&best)?].concat();
+    let compute = || packs.iter().try_for_each(execute);
     timing::rest();
-    let times = timing::side_by_side(gpu, [&|| best.execute(bench.handle()), &|| whole(&best)])?;
-    Ok(times.map(|timing| timing.micros))
+    Ok(timing::side_by_side(gpu, [&compute, &|| converting(&compute)])?.map(|timing| timing.micros))
 }

@@ -1,29 +1,50 @@
-//! A convolution as the readers give it.
+//! A problem as the readers give it.
 
-use common::ops::conv::Problem;
+use common::Invalid;
 use common::ops::family::Family;
-use common::ops::workload::Workload;
+use common::worker::Task;
+use serde::{Deserialize, Serialize};
 
-use crate::result::Task;
-
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Case {
-    pub problem: Problem,
+    pub task: Task,
     pub name: String,
     /// How often it occurs.
     pub count: u64,
+    /// The GPU's time for all those occurrences, where a trace recorded it.
+    pub recorded_us: Option<f64>,
 }
 
 impl Case {
-    pub fn task(&self) -> Task {
-        let Case { problem, name, count } = self.clone();
-        Task { family: Problem::NAME.into(), flags: problem.flags(), name, count }
+    pub fn new(task: Task) -> Case {
+        Case { task, name: String::new(), count: 1, recorded_us: None }
+    }
+
+    pub fn of<F: Family>(problem: &F) -> Case {
+        Case::new(Task { family: F::NAME.into(), flags: problem.flags() })
+    }
+
+    /// The problem that these flags of a family describe.
+    pub fn parse(family: &str, flags: &str) -> Result<Case, Invalid> {
+        let task = Task { family: family.into(), flags: flags.into() };
+        let (workload, _) = task.read().map_err(|Invalid(cause)| {
+            Invalid(cause.lines().next().unwrap_or_default().trim_start_matches("error: ").into())
+        })?;
+        Ok(Case::new(Task { flags: workload.flags(), ..task }))
+    }
+
+    /// Adds more occurrences of the same problem.
+    pub fn absorb(&mut self, other: &Case) {
+        self.count = self.count.saturating_add(other.count);
+        self.recorded_us =
+            self.recorded_us.into_iter().chain(other.recorded_us).reduce(|a, b| a + b);
     }
 
     /// Its entry in the report's `problems`.
-    pub fn json(&self) -> serde_json::Value {
-        let mut json = self.problem.json();
+    pub fn json(&self) -> Result<serde_json::Value, Invalid> {
+        let mut json = self.task.read()?.0.json();
         (json["name"], json["count"]) = (self.name.as_str().into(), self.count.into());
-        json
+        json["recorded_us"] = self.recorded_us.into();
+        Ok(json)
     }
 }

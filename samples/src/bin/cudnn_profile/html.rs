@@ -5,25 +5,36 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::result::{CaseResult, Roofline};
+use crate::step::{self, Step};
 
 const PLOT: [f64; 2] = [860.0, 340.0];
+/// So many dots, the furthest under the roofline, have their names beside them.
+const NAMED_DOTS: usize = 5;
+/// The room that such a name takes.
+const NAME_SIZE: [f64; 2] = [260.0, 14.0];
 
 pub fn page(
     environment: &Environment,
     results: &[CaseResult],
+    step: Option<Step>,
     verdict: &str,
 ) -> anyhow::Result<String> {
-    let total = |result: &CaseResult| result.first_time_us.unwrap_or(0.0) * result.count as f64;
-    let longest = results.iter().map(total).fold(f64::MIN_POSITIVE, f64::max);
-    let layers = results.iter().map(|result| {
-        let width = |micros: Option<f64>| 100.0 * micros.unwrap_or(0.0) * result.count as f64 / longest;
-        json!({"label": result.label(), "result": result, "best": result.best(), "gain": result.gain(),
-               "first_width": width(result.first_time_us), "best_width": width(result.section.time_us)})
+    let least = |result: &CaseResult| result.least_micros().unwrap_or(0.0) * result.count as f64;
+    let longest = results
+        .iter()
+        .map(|result| result.weight().max(least(result)))
+        .fold(f64::MIN_POSITIVE, f64::max);
+    let layers = step::ranked(results).into_iter().map(|result| {
+        json!({"label": result.label(), "result": result, "gain": result.gain(), "headline": result.headline(),
+               "traced": result.recorded_us.map(|micros| micros / result.count as f64),
+               "now_width": 100.0 * result.weight() / longest, "best_width": 100.0 * least(result) / longest})
     });
     let context = json!({
         "environment": environment,
         "cudnn": environment.cudnn_version.map(|version| cudnn::Version(version).to_string()),
         "verdict": verdict,
+        "step": step.map(|step| step.sentence()),
+        "is_trace": results.iter().any(|result| result.recorded_us.is_some()),
         "layers": layers.collect_vec(),
         "plot": roofline_plot(results),
     });
@@ -81,10 +92,15 @@ fn roofline_plot(results: &[CaseResult]) -> Value {
         let label = format!("{}: {tflops:.0} TFLOP/s, {gb_per_s:.0} GB/s", dtype(result));
         json!({"line": line, "y": y(tflops), "label": label})
     });
-    let dots = points.iter().map(|(result, tflops, _)| {
-        let label = format!("{}: {tflops:.1} TFLOP/s", result.label());
-        let op = &result.section.problem["op"];
-        json!({"x": x(result.flops_per_byte), "y": y(*tflops), "op": op, "label": label})
+    let share_of = |result: &CaseResult| result.roofline_share.unwrap_or(1.0);
+    let mut named: Vec<[f64; 2]> = Vec::new();
+    let dots = points.iter().sorted_by(|a, b| share_of(a.0).total_cmp(&share_of(b.0))).map(|(result, tflops, _)| {
+        let (label, op) = (format!("{}: {tflops:.1} TFLOP/s", result.label()), &result.section.problem["op"]);
+        let (x, y) = (x(result.flops_per_byte), y(*tflops));
+        let is_clear = named.iter().all(|[other_x, other_y]| (x - other_x).abs() > NAME_SIZE[0] || (y - other_y).abs() > NAME_SIZE[1]);
+        let name = (is_clear && named.len() < NAMED_DOTS).then(|| result.label().chars().take(40).collect::<String>());
+        named.extend(name.as_ref().map(|_| [x, y]));
+        json!({"x": x, "y": y, "op": op, "label": label, "name": name, "is_near_edge": x > PLOT[0] - NAME_SIZE[0]})
     });
     json!({
         "width": PLOT[0], "height": PLOT[1], "x_ticks": ticks(&xs, &x), "y_ticks": ticks(&ys, &y),
@@ -95,14 +111,13 @@ fn roofline_plot(results: &[CaseResult]) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::result::Task;
+    use crate::case::Case;
 
     #[test]
     fn a_timed_result_is_plotted_inside_the_axes() {
-        let flags = "--input 8,32,28,28 --filter 64,32,3,3".into();
-        let task = Task { family: "conv".into(), flags, name: "<b>".into(), count: 2 };
+        let case = Case::parse("conv", "--input 8,32,28,28 --filter 64,32,3,3").unwrap();
         let roofline = Some(Roofline { tflops: 700.0, gb_per_s: 3000.0 });
-        let mut result = CaseResult::new(&task, &*task.read().unwrap().0);
+        let mut result = CaseResult::new(&Case { name: "<b>".into(), count: 2, ..case }).unwrap();
         (result.tflops, result.roofline, result.roofline_share) = (Some(40.0), roofline, Some(0.1));
         (result.first_time_us, result.section.time_us) = (Some(6.0), Some(5.0));
         let results = [result];
@@ -114,7 +129,7 @@ mod tests {
                 .zip(PLOT)
                 .all(|(at, size)| (0.0..size).contains(&at.as_f64().unwrap()))
         );
-        let page = page(&Environment::default(), &results, "passed").unwrap();
+        let page = page(&Environment::default(), &results, None, "passed").unwrap();
         assert!(page.contains("<title>&lt;b&gt; fprop: 40.0 TFLOP") && page.contains("1.20×"));
     }
 }

@@ -1,115 +1,163 @@
-//! Reading problems from a stream of lines, in either notation.
+//! The problems that the command line asks for.
 
-use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Read};
+use std::path::PathBuf;
 
 use anyhow::Result;
-use common::ops::conv::Problem;
+use clap::{ArgMatches, FromArgMatches};
+use common::ops::conv::{Op, Problem, ShapeFlags};
+use common::ops::family::Family;
+use common::report::output::count;
+use common::worker::Task;
 use common::{Invalid, require};
+use itertools::Itertools;
 
+use crate::args::{Args, ConvArgs, Families};
 use crate::case::Case;
-use crate::{api_log, benchdnn};
+use crate::read::{self, Found};
 
-const MAX_LINE_BYTES: u64 = 16 << 20;
-const COMPLAINTS_SHOWN: usize = 20;
-
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Input {
     pub cases: Vec<Case>,
-    pub is_log: bool,
-    /// A log's graphs that hold no convolution.
+    /// Graphs and calls that were read, and are not profiled.
     pub other_graphs: u64,
-    /// The first bad lines, each with its number and cause.
     pub complaints: Vec<String>,
-    bad_lines: usize,
+    /// What each source held.
+    pub accounts: Vec<String>,
+    /// How many steps the traces cover.
+    pub steps: Option<u64>,
 }
 
-/// Reads to the end. A bad descriptor is an error; a log's bad graph is only listed in `complaints`.
-pub fn read(source: &str, bytes: impl Read, base: &Problem) -> Result<Input> {
-    let (mut lines, mut line) = (BufReader::new(files::decode(bytes)), Vec::new());
-    let (mut input, mut positions) = (Input::default(), HashMap::new());
-    for number in 1u64.. {
-        line.clear();
-        let length = lines
-            .by_ref()
-            .take(MAX_LINE_BYTES)
-            .read_until(b'\n', &mut line)
-            .map_err(|cause| Invalid(format!("{source}: {cause}")))?;
-        require!((length as u64) < MAX_LINE_BYTES, "{source}: line {number} is longer than 16 MiB");
-        if length == 0 {
-            break;
+pub fn read(args: &Args, matches: &ArgMatches) -> Result<Input> {
+    let has_sources = !args.problems.is_empty() || !args.problem.is_empty();
+    let conv = match args.family.and_then(Families::with_own_flags) {
+        Some(family) if !has_sources => {
+            let task =
+                Task { family: family.name.into(), flags: (family.read)(matches)?.0.flags() };
+            return Ok(Input { cases: vec![Case::new(task)], ..Input::default() });
         }
-        // Some editors end a line with a lone carriage return.
-        for line in String::from_utf8_lossy(&line).split('\r') {
-            if !input.is_log && api_log::is_log_line(line) {
-                // What came before was the logged program's own output.
-                input = Input { is_log: true, ..Input::default() };
-            }
-            let outcome = match input.is_log {
-                true => input.add_graph(line, &mut positions),
-                false => benchdnn::parse(line, base)
-                    .map(|case| input.cases.extend(case))
-                    .map_err(Into::into),
-            };
-            if let Err(cause) = outcome {
-                input.bad_lines += 1;
-                input.complaints.extend(
-                    (input.bad_lines <= COMPLAINTS_SHOWN)
-                        .then(|| format!("{source}: line {number}: {cause:#}")),
-                );
-            }
-        }
+        Some(_) => ConvArgs::default(),
+        None => ConvArgs::from_arg_matches(matches)?,
+    };
+    let base = conv.shape.apply(&Problem::parse(Problem::USUAL)?)?;
+    let mut input = Input::default();
+    let mut add = |source: &str, found| input.add(source, found, args.family, &conv);
+    for path in &args.problems {
+        let open = |path: &PathBuf| {
+            std::fs::File::open(path)
+                .map_err(|cause| Invalid(format!("--problems {}: {cause}", path.display())))
+        };
+        let source =
+            if path.as_os_str() == "-" { "stdin".into() } else { path.display().to_string() };
+        let found = if path.as_os_str() == "-" {
+            read::read(&source, std::io::stdin(), &base)
+        } else {
+            read::read(&source, open(path)?, &base)
+        };
+        add(&source, found?)?;
     }
-    let unshown = input.bad_lines.saturating_sub(COMPLAINTS_SHOWN);
-    input.complaints.extend((unshown > 0).then(|| format!("and {unshown} more bad lines")));
-    require!(
-        input.complaints.is_empty() || (input.is_log && !input.cases.is_empty()),
-        "{}",
-        input.complaints.join("\n")
-    );
-    require!(
-        !input.cases.is_empty(),
-        "{source} holds no convolution{}",
-        if input.is_log { "; record it with CUDNN_LOGLEVEL_DBG=3" } else { "" }
-    );
+    if !args.problem.is_empty() {
+        add("--problem", read::read("--problem", args.problem.join("\n").as_bytes(), &base)?)?;
+    }
+    if !has_sources {
+        input.cases = with_operations(Case::of(&base), &conv)?;
+    }
     Ok(input)
 }
 
+fn with_operations(case: Case, conv: &ConvArgs) -> Result<Vec<Case>> {
+    let problem = Problem::parse(&case.task.flags)?;
+    let with =
+        |&op| Case { task: Case::of(&Problem { op, ..problem.clone() }).task, ..case.clone() };
+    Ok(conv.op.unwrap_or(&[Op::Fprop]).iter().map(with).collect())
+}
+
 impl Input {
-    pub fn of(case: Case) -> Input {
-        Input { cases: vec![case], ..Input::default() }
-    }
+    /// `--op` picks among problems that name their operation, and sets that of the others.
+    fn add(
+        &mut self,
+        source: &str,
+        mut found: Found,
+        asked: Option<Families>,
+        conv: &ConvArgs,
+    ) -> Result<()> {
+        let ShapeFlags { dtype, layout, mode, .. } = conv.shape;
+        require!(
+            found.is_descriptors || (dtype.is_none() && layout.is_none() && mode.is_none()),
+            "{source} gives each problem's own --dtype, --layout and --mode"
+        );
+        let families = asked.unwrap_or(if found.is_log { Families::Conv } else { Families::All });
+        let has_op = |case: &Case| {
+            conv.op.is_none_or(|ops| {
+                ops == Op::ALL
+                    || ops.iter().any(|op| case.task.flags.contains(&format!("--op {op} ")))
+            })
+        };
+        let named = std::mem::take(&mut found.cases).into_iter().filter(has_op).map(Ok);
+        let set = std::mem::take(&mut found.without_op)
+            .into_iter()
+            .map(|case| with_operations(case, conv))
+            .flatten_ok();
+        let all: Vec<Case> = named.chain(set).try_collect()?;
+        let (cases, others): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|case| families.include(&case.task.family));
 
-    /// Both inputs. A problem that two logs have is counted in one case.
-    pub fn and(mut self, other: Input) -> Input {
-        let earlier = self.cases.len();
-        for case in other.cases {
-            let is_it = |old: &&mut Case| {
-                other.is_log && old.name.is_empty() && old.problem == case.problem
+        let left_out = match &others[..] {
+            [] => String::new(),
+            _ => format!(". It also holds {}, which --family all would profile", census(&others)),
+        };
+        require!(
+            !cases.is_empty(),
+            "{source} has no {} with this --op and --family{left_out}",
+            if families == Families::Conv { "convolution" } else { "problem" }
+        );
+        if !found.is_descriptors {
+            let unread = if found.other_graphs > 0 {
+                format!(
+                    "; {} of no family that is profiled",
+                    count(found.other_graphs, "other graph")
+                )
+            } else {
+                String::new()
             };
-            match self.cases[..earlier].iter_mut().find(is_it) {
-                Some(old) => old.count += case.count,
-                None => self.cases.push(case),
-            }
+            self.accounts.push(format!("{source}: {}{unread}{left_out}", census(&cases)));
         }
-        self.complaints.extend(other.complaints);
-        Input {
-            is_log: self.is_log || other.is_log,
-            other_graphs: self.other_graphs + other.other_graphs,
-            ..self
+        self.other_graphs += found.other_graphs + others.iter().map(|case| case.count).sum::<u64>();
+        self.complaints.extend(found.complaints(source));
+        if found.steps == Some(0) {
+            self.accounts.push(format!(
+                "{source} marks no steps with profiler.step(), so all of it counts as one"
+            ));
         }
-    }
+        self.steps = self
+            .steps
+            .into_iter()
+            .chain(found.steps.map(|steps| steps.max(1)))
+            .reduce(|a, b| a + b);
 
-    fn add_graph(&mut self, line: &str, positions: &mut HashMap<String, usize>) -> Result<()> {
-        let Some(problems) = api_log::convolutions(line).transpose()? else { return Ok(()) };
-        self.other_graphs += u64::from(problems.is_empty());
-        for problem in problems {
-            let position = *positions.entry(problem.to_string()).or_insert(self.cases.len());
-            match self.cases.get_mut(position) {
-                Some(case) => case.count += 1,
-                None => self.cases.push(Case { problem, name: String::new(), count: 1 }),
+        // A problem that two logs or traces have is one case.
+        let earlier = if found.is_descriptors { 0 } else { self.cases.len() };
+        for case in cases {
+            match self.cases[..earlier]
+                .iter_mut()
+                .find(|old| old.name.is_empty() && old.task == case.task)
+            {
+                Some(old) => old.absorb(&case),
+                None => self.cases.push(case),
             }
         }
         Ok(())
     }
+}
+
+/// Such as "conv ×16 (8 distinct), norm ×2 (1 distinct)".
+fn census(cases: &[Case]) -> String {
+    let of_family = |family: &String| {
+        let counts = cases
+            .iter()
+            .filter(|case| case.task.family == *family)
+            .map(|case| case.count)
+            .collect_vec();
+        format!("{family} ×{} ({} distinct)", counts.iter().sum::<u64>(), counts.len())
+    };
+    cases.iter().map(|case| &case.task.family).unique().map(of_family).join(", ")
 }

@@ -1,38 +1,34 @@
-//! Bring your own convolution: get its fastest correct plan, and the reason.
+//! Bring your own layers: get the fastest correct plan of each, and the reason.
 
 mod advise;
-mod api_log;
 mod args;
-mod benchdnn;
 mod case;
 mod html;
 mod input;
 mod outputs;
 mod print;
+mod read;
 mod result;
+mod screen;
+mod step;
 mod supervisor;
 mod tune;
-mod watch;
 mod worker;
 
-use std::process::{Command, ExitCode};
-use std::sync::Arc;
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches};
+use clap::FromArgMatches;
 use common::check::checker::Checker;
-use common::child;
 use common::device::open::Device;
-use common::ops::conv::ShapeFlags;
-use common::ops::conv::{Op, Problem};
-use common::ops::family::Family;
 use common::report::json::SCHEMA;
 use common::report::output;
 use common::report::status::Status;
 use common::run::flags::Flags;
-use common::run::{arguments, entry, stop};
-use common::{Invalid, require, say};
+use common::run::{entry, stop};
+use common::worker::Worker;
+use common::{child, require, say};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
 use serde_json::{Value, json};
@@ -40,12 +36,13 @@ use serde_json::{Value, json};
 use crate::args::Args;
 use crate::case::Case;
 use crate::input::Input;
-use crate::outputs::save;
+use crate::outputs::Outputs;
+use crate::step::Step;
 use crate::supervisor::Outcome;
 
 fn main() -> ExitCode {
     let mut report = json!({"schema": SCHEMA, "sample": env!("CARGO_BIN_NAME"), "status": null, "reason": null, "environment": null,
-                            "problems": [], "other_graphs": 0, "warnings": [], "results": []});
+                            "problems": [], "other_graphs": 0, "warnings": [], "results": [], "step": null});
     let (status, reason) = match run(&mut report) {
         Ok(None) => ("listed".to_owned(), None),
         Ok(Some((status, verdict))) => {
@@ -69,33 +66,16 @@ fn main() -> ExitCode {
 
 /// The status and the verdict, or `None` for `--list`.
 fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
-    let about = "Check and time every plan for your convolutions, and say why the best one is best";
-    let args = Args::from_arg_matches(&entry::parse(
-        env!("CARGO_BIN_NAME"),
-        Args::command().about(about).mut_arg("trace", |trace| trace.hide(true)),
-    )?)?;
-    if let Some(folder) = std::env::var_os(supervisor::WORKER) {
-        let lost = worker::work(&args, folder.as_ref()).map_err(output::aside).is_err();
-        // A thread of the tuner may still be inside the compiler.
-        child::exit_now(lost.into());
-    }
-    let known_errata = outputs::known_errata(&args)?;
-    let Input { cases, is_log, other_graphs, complaints, .. } = read_input(&args)?;
+    let matches = entry::parse(env!("CARGO_BIN_NAME"), args::command())?;
+    let args = Args::from_arg_matches(&matches)?;
+    worker::serve_if_worker(&args);
+    let Input { cases, other_graphs, complaints, accounts, steps } = input::read(&args, &matches)?;
     complaints.iter().for_each(|complaint| output::aside(format_args!("warning: {complaint}")));
     (report["problems"], report["other_graphs"], report["warnings"]) =
-        (cases.iter().map(Case::json).collect(), other_graphs.into(), json!(complaints));
-    if is_log {
-        say!(
-            "log      {}, {} distinct; {} held none",
-            output::count(cases.iter().map(|case| case.count).sum::<u64>(), "convolution"),
-            cases.len(),
-            output::count(other_graphs, "graph")
-        );
-    }
+        (cases.iter().map(Case::json).try_collect()?, other_graphs.into(), json!(complaints));
+    accounts.iter().for_each(|account| say!("read     {account}"));
     if args.list {
-        cases
-            .iter()
-            .for_each(|Case { problem, name, count }| say!("{problem}  # {name:?} ×{count}"));
+        cases.iter().for_each(print::listed);
         return Ok(None);
     }
     require!(
@@ -113,32 +93,36 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         "--device host has no plans to profile: name a GPU or a device profile"
     );
     if args.flags.load.is_some() {
-        Checker::new(Arc::new(cases[0].problem.clone()), args.flags.source()).given()?;
+        Checker::new(cases[0].task.read()?.0, args.flags.source()).given()?;
     }
-    outputs::require_writable(&args)?;
+    let mut outputs = Outputs::open(&args, steps)?;
 
     child::catch_interrupts()?;
     let progress = ProgressBar::new(cases.len() as u64).with_style(ProgressStyle::with_template(
         "{bar:30} {pos}/{len} {elapsed}, about {eta} left",
     )?);
     progress.enable_steady_tick(Duration::from_millis(200));
-    let program = std::env::current_exe()?;
-    let worker = || {
-        let mut worker = Command::new(&program);
-        worker.args(&arguments::words()[1..]);
-        worker
-    };
+    let (worker, ticker) =
+        (Worker::new(Worker::own_command()?, args.time_limit), print::Ticker::default());
     // Files are rewritten as results arrive, so that even a killed run keeps what it finished.
     let (mut saved, mut pause) = (Instant::now(), Duration::ZERO);
     let outcome = supervisor::supervise(
-        &cases.iter().map(Case::task).collect_vec(),
+        &cases,
         worker,
-        args.time_limit,
+        |so_far| progress.suspend(|| ticker.show(so_far)),
         |outcome| {
             progress.inc(1);
+            ticker.restart();
             progress.suspend(|| {
                 let result = &outcome.results[outcome.results.len() - 1];
                 print::details(result, cases.len() == 1 || args.flags.all, args.flags.all);
+                if args.advise
+                    && result.section.time_us.is_some()
+                    && result.advice.is_empty()
+                    && result.not_tried.is_empty()
+                {
+                    say!("advice   none: no equivalent form applies to this problem");
+                }
                 // The verdict gives a lone problem's reason.
                 if let Some(reason) = result.reason.as_ref().filter(|_| cases.len() > 1) {
                     say!("{}: {reason}", result.status);
@@ -147,8 +131,7 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
             if saved.elapsed() >= pause {
                 pause = 20
                     * output::timed(|| {
-                        save(&args, outcome, &cases, &known_errata, "The run has not finished.")
-                            .ok()
+                        outputs.save(outcome, &cases, "The run has not finished.").ok()
                     })
                     .1;
                 saved = Instant::now();
@@ -168,60 +151,20 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     if let Some((device, version)) =
         outcome.environment.device.as_ref().zip(outcome.environment.cudnn_version)
     {
-        print::summary(&outcome.results);
+        let step = Step::of(&outcome.results, steps);
+        print::summary(&outcome.results, steps.is_some());
         say!(
             "device   {device}, cuDNN {} in {}",
             cudnn::Version(version),
             outcome.environment.cudnn_path.as_deref().unwrap_or_default()
         );
-        save(&args, &outcome, &cases, &known_errata, &format!("{status}: {verdict}"))?;
+        step.iter().for_each(|step| say!("step     {}", step.sentence()));
+        report["step"] = json!(step);
+        outputs.save(&outcome, &cases, &format!("{status}: {verdict}"))?;
     } else {
         outputs::withdraw(&format!("{status}: {verdict}"))?;
     }
     Ok(Some((status, verdict)))
-}
-
-fn read_input(args: &Args) -> Result<Input> {
-    let base = args.shape.apply(&Problem::parse(Problem::USUAL)?)?;
-    let read = |path: &std::path::PathBuf| {
-        if path.as_os_str() == "-" {
-            return input::read("stdin", std::io::stdin(), &base);
-        }
-        let file = std::fs::File::open(path)
-            .map_err(|cause| Invalid(format!("--problems {}: {cause}", path.display())))?;
-        input::read(&path.display().to_string(), file, &base)
-    };
-    let mut inputs: Vec<Input> = args.problems.iter().map(read).try_collect()?;
-    if !args.problem.is_empty() {
-        inputs.push(input::read("--problem", args.problem.join("\n").as_bytes(), &base)?);
-    } else if inputs.is_empty() {
-        inputs.push(Input::of(Case { problem: base, name: String::new(), count: 1 }));
-    }
-    inputs
-        .into_iter()
-        .try_fold(Input::default(), |all, input| Ok(all.and(with_operations(input, args)?)))
-}
-
-/// A log names each problem's operation, and `--op` picks among them. Elsewhere it sets them.
-fn with_operations(mut input: Input, args: &Args) -> Result<Input> {
-    if input.is_log {
-        let ShapeFlags { dtype, layout, mode, .. } = args.shape;
-        require!(
-            dtype.is_none() && layout.is_none() && mode.is_none(),
-            "a log gives each problem's own --dtype, --layout and --mode"
-        );
-        input.cases.retain(|case| args.op.is_none_or(|ops| ops.contains(&case.problem.op)));
-        require!(!input.cases.is_empty(), "the log has no convolution with that --op");
-    } else {
-        let each_op = input.cases.iter().cartesian_product(args.op.unwrap_or(&[Op::Fprop]));
-        input.cases = each_op
-            .map(|(case, &op)| Case {
-                problem: Problem { op, ..case.problem.clone() },
-                ..case.clone()
-            })
-            .collect();
-    }
-    Ok(input)
 }
 
 fn verdict(outcome: &Outcome, asked: usize) -> (Status, String) {

@@ -1,5 +1,9 @@
 //! Results as text and as CSV.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
 use common::check::kernel_names::brief;
 use common::ops::workload::Work;
 use common::report::output::{self, figure};
@@ -7,21 +11,73 @@ use common::report::plan_table::{self, short};
 use common::say;
 use itertools::Itertools;
 
+use crate::case::Case;
 use crate::result::CaseResult;
+use crate::step;
+
+/// A problem that ends within this time is shown only as a whole.
+const QUIET: Duration = Duration::from_secs(2);
+/// A form must gain this much to be worth a change to a model.
+const WORTHWHILE: f64 = 1.05;
+
+/// One line of `--list`.
+pub fn listed(Case { task, name, count, recorded_us }: &Case) {
+    let family =
+        if task.family == "conv" { String::new() } else { format!("--family {} ", task.family) };
+    let recorded =
+        recorded_us.map_or(String::new(), |micros| format!(", {micros:.1} µs in the trace"));
+    say!("{family}{}  # {name:?} ×{count}{recorded}", task.flags);
+}
+
+/// Shows a slow problem's plans as they are checked.
+pub struct Ticker(RefCell<(Instant, HashSet<String>)>);
+
+impl Default for Ticker {
+    fn default() -> Ticker {
+        Ticker((Instant::now(), HashSet::new()).into())
+    }
+}
+
+impl Ticker {
+    pub fn restart(&self) {
+        self.0.swap(&Ticker::default().0);
+    }
+
+    pub fn show(&self, so_far: &CaseResult) {
+        let (started, shown) = &mut *self.0.borrow_mut();
+        let slow = so_far
+            .section
+            .plans
+            .iter()
+            .filter(|row| row.time_us >= Some(1e3) || row.outcome.is_fault());
+        for row in slow.filter(|row| started.elapsed() > QUIET && shown.insert(row.tag.to_string()))
+        {
+            output::aside(format_args!(
+                "so far   {}: {}, {} µs",
+                short(&row.tag),
+                row.outcome,
+                figure(row.time_us)
+            ));
+        }
+    }
+}
 
 /// Everything about one problem. With many, only `--all` shows each plan table.
 pub fn details(result: &CaseResult, with_plans: bool, all: bool) {
     say!("\n{}\nproblem  {}", result.label(), result.flags);
+    result.headline().iter().for_each(|headline| say!("WRONG    {headline}"));
     let is_profile = !result.engines.is_empty();
     if is_profile {
         say!("engines  {}", result.engines.iter().map(|engine| &engine["engine"]).join(" "));
     }
     if with_plans || is_profile {
-        let flops = result
-            .tflops
-            .zip(result.section.time_us)
-            .map_or(0.0, |(rate, micros)| rate * micros * 1e6);
-        plan_table::print(&result.section, Work::Flops(flops), all);
+        let micros = result.section.time_us.unwrap_or(0.0);
+        let flops = Work::Flops(result.tflops.unwrap_or(0.0) * micros * 1e6);
+        plan_table::print(
+            &result.section,
+            result.gb_per_s.map_or(flops, |rate| Work::Bytes(rate * micros * 1e3)),
+            all,
+        );
     }
     let first =
         result.first.as_ref().filter(|first| Some(*first) != result.section.chosen.as_ref());
@@ -35,8 +91,7 @@ pub fn details(result: &CaseResult, with_plans: bool, all: bool) {
         else {
             continue;
         };
-        let built =
-            output::duration(std::time::Duration::from_secs_f64(row.build_us.unwrap_or(0.0) / 1e6));
+        let built = output::duration(Duration::from_secs_f64(row.build_us.unwrap_or(0.0) / 1e6));
         say!(
             "{role:<8} {}: {micros:.1} µs, workspace {}, built in {built}",
             short(&row.tag),
@@ -65,26 +120,76 @@ pub fn details(result: &CaseResult, with_plans: bool, all: bool) {
             rows,
         );
     }
+    for advice in result.advice.iter().filter(|advice| advice.gain >= WORTHWHILE) {
+        say!("PyTorch  for {}: {}", advice.form, advice.in_pytorch);
+    }
+    result.not_tried.iter().for_each(|form| say!("untried  {}: {}", form.form, form.reason));
     result.warnings.iter().for_each(|warning| say!("warning: {warning}"));
 }
 
-pub fn summary(results: &[CaseResult]) {
-    let row = |result: &CaseResult| {
+/// A trace's problems are ranked by the time that they took in it.
+pub fn summary(results: &[CaseResult], is_trace: bool) {
+    let times = |value: Option<f64>| value.map_or("-".into(), |gain| format!("{gain:.2}×"));
+    let first = |result: &CaseResult| {
+        if result.first_is_wrong { "incorrect".into() } else { figure(result.first_time_us) }
+    };
+    let plain = |result: &CaseResult| {
         [
             result.label(),
             result.status.to_string(),
-            figure(result.first_time_us),
+            first(result),
             figure(result.section.time_us),
-            result.gain().map_or("-".into(), |gain| format!("{gain:.2}×")),
+            times(result.gain()),
             figure(result.tflops),
             result.roofline_share.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share)),
             output::error(result.section.rel_error),
         ]
     };
-    output::table(
-        &["problem", "status", ">first µs", ">best µs", ">gain", ">TFLOP/s", ">roofline", ">error"],
-        results.iter().map(row),
-    );
+    let traced = |result: &CaseResult| {
+        let each = result.recorded_us.map(|micros| micros / result.count as f64);
+        [
+            result.label(),
+            result.status.to_string(),
+            result.count.to_string(),
+            figure(each),
+            first(result),
+            figure(result.section.time_us),
+            figure(result.advice.iter().map(|advice| advice.with_conversion_us).reduce(f64::min)),
+            times(each.zip(result.least_micros()).map(|(each, least)| each / least)),
+        ]
+    };
+    match is_trace {
+        true => output::table(
+            &[
+                "problem",
+                "status",
+                ">count",
+                ">trace µs",
+                ">first µs",
+                ">best µs",
+                ">form µs",
+                ">gain",
+            ],
+            step::ranked(results).into_iter().map(traced),
+        ),
+        false => output::table(
+            &[
+                "problem",
+                "status",
+                ">first µs",
+                ">best µs",
+                ">gain",
+                ">TFLOP/s",
+                ">roofline",
+                ">error",
+            ],
+            results.iter().map(plain),
+        ),
+    }
+    results
+        .iter()
+        .filter_map(CaseResult::headline)
+        .for_each(|headline| say!("WRONG    {headline}"));
     for (dtype, roof) in results
         .iter()
         .filter_map(|result| Some((result.section.problem["dtype"].as_str()?, result.roofline?)))
@@ -128,11 +233,25 @@ pub fn csv(results: &[CaseResult]) -> anyhow::Result<Vec<u8>> {
     ];
 
     let mut csv = csv::Writer::from_writer(Vec::new());
-    csv.write_record(["schema", "name", "count", "status"].iter().chain(&shape).chain(&columns))?;
+    csv.write_record(
+        ["schema", "name", "count", "status"]
+            .iter()
+            .chain(&shape)
+            .chain(&columns)
+            .chain(&["defect", "family", "flags"]),
+    )?;
     for result in results {
         let field = |name: &&str| {
-            result.section.problem[*name].to_string().replace(['"', '[', ']'], "").replace(',', "x")
+            result
+                .section
+                .problem
+                .get(*name)
+                .iter()
+                .join("")
+                .replace(['"', '[', ']'], "")
+                .replace(',', "x")
         };
+        let tail = [field(&"family"), text(&result.flags)];
         let head = [
             common::report::json::SCHEMA.to_string(),
             text(&result.name),
@@ -154,15 +273,17 @@ pub fn csv(results: &[CaseResult]) -> anyhow::Result<Vec<u8>> {
                 number(row.build_us),
                 row.notes.join(" "),
                 text(row.reason.as_deref().unwrap_or_default()),
+                row.defect.iter().join(""),
             ];
-            csv.write_record(head.iter().chain(&cells))?;
+            csv.write_record(head.iter().chain(&cells).chain(&tail))?;
         }
         if result.section.plans.is_empty() {
             let blanks = vec![String::new(); columns.len() - 1];
             csv.write_record(
                 head.iter()
                     .chain(&blanks)
-                    .chain([&text(result.reason.as_deref().unwrap_or_default())]),
+                    .chain(&[text(result.reason.as_deref().unwrap_or_default()), String::new()])
+                    .chain(&tail),
             )?;
         }
     }

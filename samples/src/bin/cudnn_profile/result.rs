@@ -1,29 +1,15 @@
 //! What profiling found, as data.
 
 use common::Invalid;
-use common::ops::registry;
-use common::ops::workload::{Work, Workload};
-use common::report::json::{Comparison, Environment, PlanRow, Section};
-use common::report::status::Status;
+use common::ops::workload::Work;
+use common::report::json::{Comparison, PlanRow, Section};
+use common::report::plan_table::short;
+use common::report::status::{Outcome, Status};
 use cudnn::PlanTag;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-/// One problem to profile, of any family.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Task {
-    pub family: String,
-    pub flags: String,
-    pub name: String,
-    /// How often it occurs.
-    pub count: u64,
-}
-
-impl Task {
-    /// Its workload, and similar ones.
-    pub fn read(&self) -> Result<registry::Asked, Invalid> {
-        (registry::family(&self.family)?.parse)(&self.flags)
-    }
-}
+use crate::case::Case;
 
 /// The ceilings of this GPU for one type, as measured in this run.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -43,6 +29,13 @@ pub struct Advice {
     pub with_conversion_us: f64,
     pub gain: f64,
     pub gain_with_conversion: f64,
+    pub in_pytorch: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NotTried {
+    pub form: String,
+    pub reason: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -54,13 +47,18 @@ pub struct CaseResult {
     pub reason: Option<String>,
     #[serde(flatten)]
     pub section: Section,
-    /// The heuristics' first plan that is right.
+    /// The GPU's time for all its occurrences, where a trace recorded it.
+    pub recorded_us: Option<f64>,
+    /// The heuristics' first choice, be it right or wrong.
     pub first: Option<PlanTag>,
+    pub first_is_wrong: bool,
     /// Timed in the same rounds as the best plan's `time_us`.
     pub first_time_us: Option<f64>,
     pub first_kernels: Vec<String>,
     pub kernels: Vec<String>,
     pub tflops: Option<f64>,
+    /// For a family that memory limits.
+    pub gb_per_s: Option<f64>,
     pub flops_per_byte: f64,
     pub roofline: Option<Roofline>,
     pub roofline_share: Option<f64>,
@@ -69,6 +67,7 @@ pub struct CaseResult {
     /// How many plans the tuner timed.
     pub tuned_plans: u64,
     pub advice: Vec<Advice>,
+    pub not_tried: Vec<NotTried>,
     pub comparisons: Vec<Comparison>,
     /// On a profile, every engine that accepts the problem.
     pub engines: Vec<serde_json::Value>,
@@ -77,34 +76,35 @@ pub struct CaseResult {
 
 impl CaseResult {
     /// A result that stays `failed` until something says otherwise.
-    pub fn new(Task { name, count, .. }: &Task, problem: &dyn Workload) -> CaseResult {
+    pub fn new(Case { task, name, count, recorded_us }: &Case) -> Result<CaseResult, Invalid> {
+        let (problem, _) = task.read()?;
         let flops = if let Work::Flops(flops) = problem.work() { flops } else { 0.0 };
-        CaseResult {
+        Ok(CaseResult {
             name: name.clone(),
             count: *count,
             flags: problem.flags(),
             status: Status::Failed,
             reason: None,
             section: Section { problem: problem.json(), ..Section::default() },
+            recorded_us: *recorded_us,
             first: None,
+            first_is_wrong: false,
             first_time_us: None,
             first_kernels: Vec::new(),
             kernels: Vec::new(),
             tflops: None,
+            gb_per_s: None,
             flops_per_byte: flops / problem.bytes() as f64,
             roofline: None,
             roofline_share: None,
             reference: None,
             tuned_plans: 0,
             advice: Vec::new(),
+            not_tried: Vec::new(),
             comparisons: Vec::new(),
             engines: Vec::new(),
             warnings: Vec::new(),
-        }
-    }
-
-    pub fn best(&self) -> Option<&PlanRow> {
-        self.section.plans.iter().find(|row| Some(&row.tag) == self.section.chosen.as_ref())
+        })
     }
 
     /// The first choice's time over the best plan's.
@@ -112,34 +112,59 @@ impl CaseResult {
         Some(self.first_time_us? / self.section.time_us?)
     }
 
+    /// The time of the best plan or form, its conversions included.
+    pub fn least_micros(&self) -> Option<f64> {
+        Some(
+            self.advice
+                .iter()
+                .map(|advice| advice.with_conversion_us)
+                .fold(self.section.time_us?, f64::min),
+        )
+    }
+
+    /// The µs of all its occurrences: as a trace recorded them, or else with the first choice.
+    pub fn weight(&self) -> f64 {
+        let each = self.first_time_us.or(self.section.time_us).unwrap_or(0.0);
+        self.recorded_us.unwrap_or(each * self.count as f64)
+    }
+
+    /// What must be said first, if the heuristics' first choice is wrong.
+    pub fn headline(&self) -> Option<String> {
+        let first = self
+            .section
+            .plans
+            .iter()
+            .find(|row| self.first_is_wrong && Some(&row.tag) == self.first.as_ref())?;
+        let why = first
+            .defect
+            .as_ref()
+            .map_or(String::new(), |id| format!(", through the known defect {id}"));
+        Some(format!(
+            "the heuristics' first choice for {}, {}, is {}{why}. A program that takes it without checking is affected",
+            self.label(),
+            short(&first.tag),
+            if first.outcome == Outcome::Incorrect { "wrong" } else { "one that fails" }
+        ))
+    }
+
     /// Its name and operation, or its sizes if it has no name.
     pub fn label(&self) -> String {
-        let field =
-            |name: &str| self.section.problem[name].to_string().replace(['"', '[', ']'], "");
-        let name = if self.name.is_empty() {
-            format!("{} / {}", field("input"), field("filter"))
-        } else {
-            self.name.replace(char::is_control, " ")
+        let problem = &self.section.problem;
+        let fields = |keys: &[&str], between: &str| {
+            keys.iter()
+                .filter_map(|key| problem.get(key))
+                .map(|value| value.to_string().replace(['"', '[', ']'], ""))
+                .join(between)
         };
-        format!("{name} {}", field("op"))
+        let name = match problem.get("filter") {
+            _ if !self.name.is_empty() => self.name.replace(char::is_control, " "),
+            Some(_) => fields(&["input", "filter"], " / "),
+            None => {
+                let sizes =
+                    fields(&["input", "batch", "m", "n", "k", "heads", "seq_len", "head_dim"], ",");
+                format!("{} {sizes}", fields(&["kind", "family"], " "))
+            }
+        };
+        format!("{name} {}", fields(&["op"], "")).trim_end().to_owned()
     }
-}
-
-/// A plan of one graph. An equivalent form of the problem may have a plan with the same tag.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Suspect {
-    pub tag: PlanTag,
-    /// The form that it is for, if not the problem itself.
-    pub form: Option<String>,
-}
-
-/// What a worker tells its parent, one line each.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Event {
-    Opened(Environment),
-    /// If the worker dies or stalls now, this plan is to blame. `None` clears that.
-    Trying(Option<Suspect>),
-    Finished(Box<CaseResult>),
-    /// The run cannot go on.
-    Stopped(Status, String),
 }

@@ -2,63 +2,65 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::fs::File;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use common::check::checker::{Checker, Source};
 use common::check::inputs::Fill;
 use common::check::{kernel_names, limits, timing};
-use common::device::open;
 use common::lesson::{Bench, Lesson, Stop, nvrtc, plan_cache_file};
 use common::ops::workload::{Work, Workload};
-use common::report::json::Environment;
+use common::report::json::PlanRow;
+use common::report::plan_table;
 use common::report::status::{Outcome, Status};
-use common::report::{output, plan_table};
 use common::run::flags::Flags;
 use common::run::{bench, lesson, no_plan, stop};
-use cudnn::{Graph, Heuristic, PlanCache, Sampling, Search, Target, VariantPack};
+use common::worker::{self, Watch};
+use cudnn::{Heuristic, PlanCache, Sampling, Search, Target, VariantPack};
 use itertools::Itertools;
 
 use crate::args::{Args, ReferenceOn};
-use crate::result::{CaseResult, Event, Roofline, Task};
-use crate::supervisor::Assignment;
-use crate::watch::Watch;
+use crate::case::Case;
+use crate::result::{CaseResult, Roofline};
+use crate::screen::{self, Execute, Screen};
 use crate::{advise, tune};
 
-/// A plan that takes longer than this is timed by its checked run.
-const SLOW: Duration = Duration::from_millis(100);
+/// The parent hears of a growing result at most this often.
+const SHARE_EVERY: Duration = Duration::from_millis(100);
 
 struct Worker<'a> {
     args: &'a Args,
-    target: Target,
-    watch: Watch,
+    target: &'a Target,
+    watch: &'a Watch,
     /// By the flags of their yardsticks.
-    rooflines: RefCell<HashMap<String, Option<Roofline>>>,
+    rooflines: &'a RefCell<HashMap<String, Option<Roofline>>>,
 }
 
-/// Works through the assignment in `folder`. An error means that the context is lost.
-pub fn work(args: &Args, folder: &Path) -> Result<()> {
-    let Assignment { cases, quarantined } =
-        serde_json::from_slice(&std::fs::read(folder.join("assignment.json"))?)?;
-    let events = File::options().append(true).open(folder.join("events"))?;
-    let watch = Watch { events, quarantined: quarantined.into() };
-    let target = match open::open_target(&args.flags.device, args.flags.cudnn.as_deref()) {
-        Ok(target) => target,
-        Err(error) => {
-            return watch.tell(&Event::Stopped(stop::classify(&error).0, format!("{error:#}")));
-        }
+/// In a worker, answers the parent and exits. A question is a problem, and what earlier workers found.
+pub fn serve_if_worker(args: &Args) {
+    let rooflines = &RefCell::default();
+    worker::serve_if_worker(&args.flags, |(case, earlier): (Case, Vec<PlanRow>), target, watch| {
+        Worker { args, target, watch, rooflines }.profile(&case, &earlier)
+    });
+}
+
+/// A result with the plans as they stand.
+fn with_report(result: CaseResult, lesson: &Lesson) -> CaseResult {
+    let report = lesson.sheet.finish();
+    let (status, reason) = match report.diagnosis() {
+        faults if faults.is_empty() => (result.status, result.reason),
+        faults => (Status::Failed, Some(faults.join("\n"))),
     };
-    watch.tell(&Event::Opened(Environment::of(Some(&target))))?;
-    let worker = Worker { args, target, watch, rooflines: RefCell::default() };
-    for task in &cases {
-        let result = output::silently(|| worker.profile(task))?;
-        worker.watch.tell(&Event::Finished(result.into()))?;
-        worker.watch.quarantined.take();
+    let warnings = [report.warnings, lesson.checker.cautions()].concat();
+    CaseResult {
+        status,
+        reason,
+        section: report.main,
+        comparisons: report.comparisons,
+        warnings,
+        ..result
     }
-    Ok(())
 }
 
 impl Worker<'_> {
@@ -71,95 +73,122 @@ impl Worker<'_> {
         Ok(lesson)
     }
 
-    fn profile(&self, task: &Task) -> Result<CaseResult> {
-        let ((workload, neighbours), flags) = (task.read()?, &self.args.flags);
-        let mut result = CaseResult::new(task, &*workload);
+    fn profile(&self, case: &Case, earlier: &[PlanRow]) -> Result<CaseResult> {
+        let ((workload, neighbours), flags) = (case.task.read()?, &self.args.flags);
+        let mut result = CaseResult {
+            status: Status::Unavailable,
+            reason: Some("it was not finished".into()),
+            ..CaseResult::new(case)?
+        };
         let lesson = self.start(workload, flags.clone(), flags.source())?;
-        let outcome = self.measure(&lesson, &mut result);
-        let report = lesson.sheet.finish();
-        let mut faults = report.faults();
+        let outcome = self.measure(&lesson, earlier, &mut result);
         if self.target.handle().is_some_and(|handle| handle.gpu().synchronize().is_err()) {
-            let cause = faults.pop().or(outcome.err().map(|error| error.to_string()));
+            let cause = lesson
+                .sheet
+                .finish()
+                .faults()
+                .pop()
+                .or(outcome.err().map(|error| error.to_string()));
             bail!("{}", cause.unwrap_or_default().replace('\n', " "));
         }
         (result.status, result.reason) = match outcome {
-            _ if !faults.is_empty() => (Status::Failed, Some(faults.join("\n"))),
             Err(error) if stop::is_no_plan(&error) => {
                 let with_graphs =
                     neighbours.into_iter().map(|other| (other.clone(), other.graphs()));
-                let nearest = no_plan::nearest(with_graphs, &self.target, lesson.filter());
+                let nearest = no_plan::nearest(with_graphs, self.target, lesson.filter());
                 (Status::Skipped, Some(format!("{error:#}\n{nearest}")))
             }
             Err(error) => (stop::classify(&error).0, Some(format!("{error:#}"))),
             Ok(()) if self.target.handle().is_some() => (Status::Passed, None),
             Ok(()) => (Status::Planned, None),
         };
-        Ok(CaseResult {
-            section: report.main,
-            comparisons: report.comparisons,
-            warnings: [report.warnings, lesson.checker.cautions()].concat(),
-            ..result
-        })
+        Ok(with_report(result, &lesson))
     }
 
-    fn graph(&self, workload: &dyn Workload) -> Result<Graph> {
-        let only = workload.graphs().into_iter().exactly_one().ok();
-        Ok(only.context("only a problem of one graph can be profiled")?.build(&self.target)?)
-    }
-
-    fn measure(&self, lesson: &Lesson, result: &mut CaseResult) -> Result<()> {
+    /// Profiles the workload's last graph. Any before it only make its inputs, as a forward pass does.
+    fn measure(&self, lesson: &Lesson, earlier: &[PlanRow], result: &mut CaseResult) -> Result<()> {
         let (workload, sheet) = (&*lesson.checker.workload, &lesson.sheet);
-        limits::require_on_device(workload, &self.target)?;
-        let graph = self.graph(workload)?;
+        limits::require_on_device(workload, self.target)?;
+        let mut graphs = workload.graphs();
+        let graph = graphs.pop().context("the problem has no graph")?.build(self.target)?;
         if self.target.handle().is_none() {
             result.engines = graph.engines()?.iter().map(plan_table::engine_json).collect();
         }
-        let plans = tune::listed_plans(&graph, lesson)?;
+        let (leading, plans) = (lesson.plan_chain(&graphs)?, tune::listed_plans(&graph, lesson)?);
         result.roofline = self.target.handle().and_then(|_| self.roofline(workload.yardstick()?));
         let Some(bench) = lesson.bench()? else { return Ok(()) };
 
         result.reference = Some(self.choose_reference(&bench)?.to_string());
-        let packs = bench.bind_all(&plans)?;
-        let contenders = self.check_all(&packs, &bench)?;
-        let is_right =
-            |pack: &&VariantPack| sheet.row(pack.plan(), |row| row.outcome == Outcome::Passed);
+        // The packs are to share one workspace, so the largest is asked for first.
+        bench.bind_all(&[&leading[..], &plans].concat())?;
+        let (leading, packs) = (bench.bind_all(&leading)?, bench.bind_all(&plans)?);
+        let execute = |pack: &VariantPack| pack.execute(bench.handle());
+        let is_right = |pack: &VariantPack, execute_last: Execute| {
+            let chain = [&leading[..], std::slice::from_ref(pack)].concat();
+            let run = || leading.iter().try_for_each(execute).and_then(|()| execute_last(pack));
+            Ok(bench::check_job(&bench, &chain, &bench.rig.job(&chain, &run)?)? == Some(true))
+        };
+        let shared = Cell::new(Instant::now());
+        let share = |result: &CaseResult| {
+            self.watch
+                .share(with_report(result.clone(), lesson))
+                .map(|()| shared.set(Instant::now()))
+        };
+        result.first = packs.first().map(|pack| pack.plan().tag().clone());
+        let screen = Screen {
+            bench: &bench,
+            watch: self.watch,
+            best: None,
+            hopeless: screen::HOPELESS,
+            earlier,
+            is_right: &is_right,
+        };
+        let contenders = screen.contenders(&packs, &|| {
+            if shared.get().elapsed() > SHARE_EVERY { share(result) } else { Ok(()) }
+        })?;
+        anyhow::ensure!(!contenders.is_empty(), Stop::Skipped("no plan could be executed".into()));
+        // A program goes on to the next plan if cuDNN declines to execute one.
         let first = packs
             .iter()
-            .find(is_right)
-            .context(Stop::NoPlan("no plan could be executed".into()))?;
+            .find(|pack| sheet.row(pack.plan(), |row| row.outcome != Outcome::NotSupported))
+            .unwrap_or(&packs[0]);
+        result.first = Some(first.plan().tag().clone());
+
         let mut best = tune::race(&contenders, &bench)?;
         if let Some(budget) = self.args.tune {
-            let trial = tune::Trial {
-                instead: &[],
-                is_right: &|pack| check(pack, &bench, &|| pack.execute(bench.handle())),
-            };
+            share(result)?;
+            let trial = tune::Trial { instead: &[], is_right: &|pack| is_right(pack, &execute) };
             (best, result.tuned_plans) =
-                tune::search(&self.watch, budget, best, &trial, &bench, lesson)?;
+                tune::search(self.watch, budget, best, &trial, &bench, lesson)?;
         }
 
         // Both are timed afresh, so that the gain owes nothing to the luck that made one the winner.
         timing::rest();
-        let finalists = [first.clone(), best]
-            .into_iter()
-            .unique_by(|pack| pack.plan().tag().clone())
-            .collect_vec();
+        let rival =
+            contenders.iter().filter(|pack| pack.plan().tag() == first.plan().tag()).cloned();
+        let finalists =
+            rival.chain([best]).unique_by(|pack| pack.plan().tag().clone()).collect_vec();
         let ranking = cudnn::find(bench.handle(), &finalists, Sampling::Race)?;
-        let best = bench.winner(&finalists, &ranking)?;
-        bench.time(&best)?;
-        sheet.section(|section| section.time_us = Some(ranking[0].micros));
+        let (best, micros) = (bench.winner(&finalists, &ranking)?, ranking[0].micros);
+        bench::choose(&bench, best.plan(), &[&leading[..], std::slice::from_ref(&best)].concat())?;
+        sheet.section(|section| section.time_us = Some(micros));
         self.store(&best, lesson);
 
-        result.first = Some(first.plan().tag().clone());
         result.first_time_us = sheet.row(first.plan(), |row| row.time_us);
-        [result.first_kernels, result.kernels] = [first, &best]
-            .map(|pack| kernel_names::of(bench.rig.gpu(), &|| pack.execute(bench.handle())));
-        let tflops = workload.work().rate(ranking[0].micros);
+        [result.first_kernels, result.kernels] =
+            [first, &best].map(|pack| kernel_names::of(bench.rig.gpu(), &|| execute(pack)));
+        let rate = Some(workload.work().rate(micros) * workload.share_of_last_graph());
+        (result.tflops, result.gb_per_s) =
+            if let Work::Flops(_) = workload.work() { (rate, None) } else { (None, rate) };
         let ceiling = |roof: Roofline| roof.tflops.min(roof.gb_per_s * result.flops_per_byte / 1e3);
-        (result.tflops, result.roofline_share) =
-            (Some(tflops), result.roofline.map(|roof| tflops / ceiling(roof)));
-        if self.args.advise {
-            result.advice =
-                advise::measure(&self.watch, self.args.tune, ranking[0].micros, &bench, lesson)?;
+        result.roofline_share =
+            result.tflops.zip(result.roofline).map(|(tflops, roof)| tflops / ceiling(roof));
+        for form in workload.forms().into_iter().filter(|_| self.args.advise) {
+            share(result)?;
+            match advise::measure(form, self.watch, self.args.tune, micros, &bench, lesson)? {
+                Ok(advice) => result.advice.push(advice),
+                Err(not_tried) => result.not_tried.push(not_tried),
+            }
         }
         Ok(())
     }
@@ -176,37 +205,6 @@ impl Worker<'_> {
         Ok(choice)
     }
 
-    /// The packs that are right and quick, or else the fastest one that is right and slow.
-    fn check_all(&self, packs: &[VariantPack], bench: &Bench) -> Result<Vec<VariantPack>> {
-        let mut right = Vec::new();
-        for pack in packs {
-            let took = Cell::new(Duration::ZERO);
-            let run = || {
-                // The call itself may load a kernel, so only the wait after it is the plan's time.
-                bench.rig.gpu().synchronize()?;
-                pack.execute(bench.handle())?;
-                let (result, wait) = output::timed(|| bench.rig.gpu().synchronize());
-                took.set(wait);
-                Ok(result?)
-            };
-            if self.watch.attempt(&bench.sheet, pack.plan(), || check(pack, bench, &run))?
-                == Some(true)
-            {
-                let slow = Some(took.get()).filter(|&took| took >= SLOW);
-                bench.sheet.row(pack.plan(), |row| {
-                    row.time_us = slow.map(|took| took.as_secs_f64() * 1e6)
-                });
-                right.push((slow, pack.clone()));
-            }
-        }
-        Ok(right
-            .into_iter()
-            .min_set_by_key(|(slow, _)| *slow)
-            .into_iter()
-            .map(|(_, pack)| pack)
-            .collect())
-    }
-
     fn store(&self, best: &VariantPack, lesson: &Lesson) {
         let file = self.args.cache.clone().or_else(plan_cache_file).filter(|_| !self.args.no_cache);
         let stored =
@@ -221,8 +219,10 @@ impl Worker<'_> {
         let measure = || -> Result<Roofline> {
             let flags = Flags { dump: None, ..self.args.flags.clone() };
             let source = Source { load: None, fill: Fill::Normal, ..flags.source() };
-            let (lesson, graph) =
-                (self.start(yardstick.clone(), flags, source)?, self.graph(&*yardstick)?);
+            let (lesson, graph) = (
+                self.start(yardstick.clone(), flags, source)?,
+                yardstick.graphs().swap_remove(0).build(self.target)?,
+            );
             let (configs, filter) = (
                 graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?,
                 lesson.filter().clone().avoid_compiling(),
@@ -246,10 +246,4 @@ impl Worker<'_> {
         };
         *self.rooflines.borrow_mut().entry(yardstick.flags()).or_insert_with(|| measure().ok())
     }
-}
-
-/// Whether `run`, which executes `pack`, is right.
-fn check(pack: &VariantPack, bench: &Bench, run: timing::Run) -> Result<bool> {
-    let packs = std::slice::from_ref(pack);
-    Ok(bench::check_job(bench, packs, &bench.rig.job(packs, run)?)? == Some(true))
 }

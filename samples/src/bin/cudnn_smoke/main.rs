@@ -1,6 +1,11 @@
 //! The smoke test: the doctor, then every sample on every GPU, then one verdict.
 
+mod args;
 mod compare;
+mod expected;
+mod health;
+mod junit;
+mod prometheus;
 mod report;
 mod result;
 mod runner;
@@ -11,7 +16,7 @@ use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{CommandFactory, FromArgMatches};
 use common::child;
 use common::device::checkup::Checkup;
 use common::device::finding::{Finding, Severity};
@@ -23,66 +28,15 @@ use common::{Invalid, require, say};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
 
+use crate::args::Args;
 use crate::compare::Baseline;
 use crate::report::Report;
-use crate::result::TaskResult;
+use crate::result::{Fault, TaskResult};
 use crate::runner::Runner;
 use crate::tasks::{Level, Task};
 
-/// Check that cuDNN computes correctly on every GPU. Exits 0 only if it does.
-#[derive(Parser)]
-#[command(after_help = "Examples:
-  cudnn_smoke
-  cudnn_smoke --level full --expect-gpus 8 --json > before.json
-  cudnn_smoke --baseline before.json --junit smoke.xml
-  cudnn_smoke --soak 10m --only soak --device 3
-  cudnn_smoke --device h100")]
-struct Args {
-    /// quick runs every sample; full adds every plan of every operation, type and layout
-    #[arg(long, default_value = "quick")]
-    level: Level,
-    /// Also keep each GPU under checked load for this long, such as 10m
-    #[arg(long, value_name = "TIME", value_parser = flags::duration)]
-    soak: Option<Duration>,
-    /// GPUs, such as 0,2; or one profile or host, which tests no GPU [default: every GPU]
-    #[arg(long, value_delimiter = ',')]
-    device: Vec<Device>,
-    /// cuDNN's library folder or its parent [default: CUDNN_PATH, then a search]
-    #[arg(long, value_name = "DIR")]
-    cudnn: Option<PathBuf>,
-    /// Run only these, by the names that --list prints or the start of one
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    only: Vec<String>,
-    /// Print what would run, and stop
-    #[arg(long)]
-    list: bool,
-    /// Fail unless CUDA sees exactly this many GPUs
-    #[arg(long, value_name = "N")]
-    expect_gpus: Option<usize>,
-    /// Compare with an earlier --json report
-    #[arg(long, value_name = "FILE")]
-    baseline: Option<PathBuf>,
-    /// Block these plans in every sample. It may be repeated
-    #[arg(long, value_name = "FILE")]
-    errata: Vec<PathBuf>,
-    /// Print one JSON object on stdout, and everything else on stderr
-    #[arg(long)]
-    json: bool,
-    /// Write the results as JUnit XML
-    #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
-    /// Stop a sample that runs for longer than this
-    #[arg(long, value_name = "TIME", default_value = "3m", value_parser = flags::time_limit)]
-    time_limit: Duration,
-    /// Samples at a time on each GPU [default: 2, and 4 at the full level]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
-    jobs: Option<u8>,
-    /// Where the binaries are [default: beside this one]
-    #[arg(long, value_name = "DIR")]
-    bin_dir: Option<PathBuf>,
-}
-
 fn main() -> ExitCode {
+    health::answer_parent();
     let mut report = Report::new();
     match run(&mut report) {
         Ok(false) => return ExitCode::SUCCESS,
@@ -90,18 +44,29 @@ fn main() -> ExitCode {
         Err(error) => {
             (report.status, report.reason) = (stop::classify(&error).0, format!("{error:#}"));
             output::aside(format_args!("{}: {}", report.status, report.reason));
-            // An earlier run's green file must not stand for this one.
-            if let Ok(Some(file)) = arguments::output_of("--junit") {
-                write_junit(&report, &file).unwrap_or_else(output::aside);
-            }
+            // An earlier run's green files must not stand for this one.
+            write_files(&report).ok();
         }
     }
     output::finish(&report);
     report.status.into()
 }
 
-fn write_junit(report: &Report, file: &Path) -> Result<()> {
-    Ok(files::write(file, report.junit()?)?)
+/// Writes every file that can be written, and returns the first error. It needs no parsed arguments.
+fn write_files(report: &Report) -> Result<()> {
+    let write = |flag, name, contents: &dyn Fn(&Report) -> Result<String>| {
+        arguments::output_within(flag, name)?
+            .map_or(Ok(()), |file| Ok(files::write(&file, contents(report)?)?))
+    };
+    let own_name = format!("{}.json", report.stamp.host.replace('/', "_"));
+    let written: [Result<()>; 3] = [
+        write("--report-dir", Some(&*own_name), &|report| {
+            Ok(format!("{}\n", serde_json::json!(report)))
+        }),
+        write("--junit", None, &junit::junit),
+        write("--prometheus", None, &|report| Ok(prometheus::metrics(report))),
+    ];
+    written.into_iter().collect()
 }
 
 /// Returns whether there is a verdict: `--list` has none.
@@ -139,8 +104,8 @@ fn run(report: &mut Report) -> Result<bool> {
         bin_dir.display()
     );
     // A file that cannot be written is better refused now than after an hour's soak.
-    report.reason = "the run did not finish".into();
-    args.junit.iter().try_for_each(|file| write_junit(report, file))?;
+    (report.status, report.reason) = (Status::Unavailable, "the run did not finish".into());
+    write_files(report)?;
 
     child::catch_interrupts()?;
     let started = Instant::now();
@@ -152,9 +117,27 @@ fn run(report: &mut Report) -> Result<bool> {
         asked
     };
     report.results = run_tasks(&args, bin_dir, &devices, &report.checkup)?;
+    let (results, gpus) = (&report.results, &mut report.checkup.gpus);
+    report.faults = health::update(gpus, results);
     report.seconds = started.elapsed().as_secs_f64();
 
-    report.warnings = compare::slow_gpus(&report.results, &report.checkup.gpus);
+    let slow = compare::slow_gpus(results, gpus, args.max_slowdown.unwrap_or(compare::SLOWER));
+    if let Some(limit) = args.max_slowdown {
+        report.faults.extend(slow);
+        report
+            .faults
+            .extend(baseline.iter().flat_map(|baseline| baseline.slow_gpus(results, gpus, limit)));
+    } else {
+        let named = |slow: &Fault| {
+            gpus.iter()
+                .find(|gpu| Some(gpu.index) == slow.gpu)
+                .map(|gpu| format!("GPU {} ({}) is {}", gpu.index, gpu.pci_address, slow.message))
+        };
+        report.warnings = slow.iter().filter_map(named).collect();
+    }
+    let profile = results.iter().find_map(|result| result.model.as_deref());
+    report.faults.extend(args.expected.differences(&report.checkup, on_gpus, profile));
+    report.defects = result::defects(results);
     for result in &report.results {
         report.warnings.extend(
             result
@@ -163,11 +146,10 @@ fn run(report: &mut Report) -> Result<bool> {
                 .map(|warning| format!("{} on {}: {warning}", result.sample, result.place())),
         );
     }
-    report.baseline = baseline.map(|baseline| baseline.compare(&report.results));
-    report.decide(&devices, args.expect_gpus);
+    report.baseline = baseline.map(|baseline| baseline.compare(&report.results, &report.defects));
+    report.decide(&devices);
     report.print();
-    args.junit.iter().try_for_each(|file| write_junit(report, file))?;
-    Ok(true)
+    write_files(report).map(|()| true)
 }
 
 fn select(args: &Args, checkup: &Checkup) -> Result<Vec<Task>, Invalid> {
@@ -233,25 +215,28 @@ fn run_tasks(
     let tasks = select(args, checkup)?;
     let folder =
         args.cudnn.clone().filter(|_| cudnn.is_some()).or(cudnn.map(|at| (&at.path).into()));
-    let errata = args.errata.iter().map(|file| ("--errata", file));
-    let shared = folder.iter().map(|folder| ("--cudnn", folder)).chain(errata);
-    let shared = shared
-        .filter_map(|(flag, path)| Some([flag.into(), std::path::absolute(path).ok()?.into()]))
-        .flatten()
-        .collect();
+    let with_flag = |flag: &str, paths: &[PathBuf]| {
+        paths
+            .iter()
+            .filter_map(|path| Some([flag.into(), std::path::absolute(path).ok()?.into()]))
+            .flatten()
+            .collect()
+    };
 
     let cache = common::run::folders::scratch_folder()?;
     let progress = ProgressBar::new((tasks.len() * devices.len()) as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")?);
     progress.enable_steady_tick(Duration::from_millis(200));
-    let jobs = args.jobs.unwrap_or(if args.level == Level::Full { 4 } else { 2 }).into();
     let runner = Runner {
         checkup,
         bin_dir,
-        shared,
+        shared: with_flag("--cudnn", folder.as_slice()),
+        errata: with_flag("--errata", &args.errata),
         cache: cache.path().into(),
         time_limit: args.time_limit,
-        jobs,
+        jobs: args.jobs.map(Into::into),
+        modest_jobs: if args.level == Level::Full { 4 } else { 2 },
+        cores: rayon::current_num_threads() / devices.len().max(1),
         progress,
     };
 

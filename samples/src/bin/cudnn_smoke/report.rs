@@ -1,20 +1,18 @@
-//! The whole run's verdict, as a table, as JSON and as JUnit XML.
-
-use std::time::{Duration, SystemTime};
+//! The whole run's verdict, as JSON and as a table.
 
 use common::device::checkup::Checkup;
 use common::device::finding::Severity;
+use common::device::machine::Stamp;
 use common::device::open::Device;
 use common::report::json::SCHEMA;
 use common::report::output::{self, count};
 use common::report::status::Status;
 use common::say;
 use itertools::Itertools;
-use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde::Serialize;
 
 use crate::compare::Changes;
-use crate::result::{TaskResult, device_json};
+use crate::result::{DefectResult, Fault, Presence, TaskResult, device_json};
 use crate::tasks::Level;
 
 #[derive(Serialize)]
@@ -22,18 +20,17 @@ pub struct Report {
     schema: u32,
     pub status: Status,
     pub reason: String,
-    host: String,
-    /// When the run started, in UTC.
-    time: String,
-    /// The samples' version.
-    version: &'static str,
-    cudnn_version: Option<u32>,
+    #[serde(flatten)]
+    pub stamp: Stamp,
+    pub cudnn_version: Option<u32>,
     pub level: Option<Level>,
     pub seconds: f64,
     #[serde(flatten)]
     pub checkup: Checkup,
     pub results: Vec<TaskResult>,
-    checked_plans: usize,
+    pub checked_plans: usize,
+    pub faults: Vec<Fault>,
+    pub defects: Vec<DefectResult>,
     pub warnings: Vec<String>,
     pub baseline: Option<Changes>,
 }
@@ -44,22 +41,22 @@ impl Report {
             schema: SCHEMA,
             status: Status::Failed,
             reason: String::new(),
-            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            time: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-            version: env!("CARGO_PKG_VERSION"),
+            stamp: Stamp::now(),
             cudnn_version: None,
             level: None,
             seconds: 0.0,
             checkup: Checkup::default(),
             results: Vec::new(),
             checked_plans: 0,
+            faults: Vec::new(),
+            defects: Vec::new(),
             warnings: Vec::new(),
             baseline: None,
         }
     }
 
     /// Sets the status and the verdict's text.
-    pub fn decide(&mut self, devices: &[Device], expect_gpus: Option<usize>) {
+    pub fn decide(&mut self, devices: &[Device]) {
         self.cudnn_version = self.checkup.in_use().and_then(|install| install.version);
         self.checked_plans = self.results.iter().map(|result| result.checked_plans).sum();
         let with = |status| self.results.iter().filter(move |result| result.status == status);
@@ -87,10 +84,8 @@ impl Report {
             (Status::Failed, format!("failures on {}", name_places(Status::Failed)))
         } else if regressions > 0 {
             (Status::Failed, format!("worse than the baseline in {}", count(regressions, "result")))
-        } else if let Some(expected) =
-            expect_gpus.filter(|&expected| expected != found && (found > 0 || !on_gpus))
-        {
-            (Status::Failed, format!("--expect-gpus is {expected}"))
+        } else if !self.faults.is_empty() {
+            (Status::Failed, self.faults.iter().join("; "))
         } else if on_gpus && (!errors.is_empty() || devices.is_empty()) {
             let gpus = self
                 .checkup
@@ -181,6 +176,7 @@ impl Report {
             } else {
                 result.status.to_string()
             };
+            let status = if result.shows_only_defects() { "known defect".into() } else { status };
             let plan =
                 provider.filter(|_| result.status.code() == 0).or(plan).unwrap_or("-".into());
             let cells = [
@@ -201,11 +197,9 @@ impl Report {
                 self.results.iter().map(row),
             );
         }
-        for result in self
-            .results
-            .iter()
-            .filter(|result| !result.command.is_empty() && result.status.code() != 0)
-        {
+        for result in self.results.iter().filter(|result| {
+            !result.command.is_empty() && result.status.code() != 0 && !result.shows_only_defects()
+        }) {
             say!(
                 "{} on {}, {}: {}",
                 result.sample,
@@ -234,7 +228,28 @@ impl Report {
         {
             say!("{}: {finding}", finding.severity);
         }
-        if let Some(Changes { compared, regressions, slowdowns, changed_plans }) = &self.baseline {
+        for DefectResult { id, status } in &self.defects {
+            say!("defect   {id} is {}", status.to_string().replace('_', " "));
+        }
+        if self.defects.iter().any(|defect| defect.status == Presence::Present) {
+            say!(
+                "         These faults are cuDNN's own, and no sign of a bad GPU. docs/defects.md has each."
+            );
+        }
+        self.faults
+            .iter()
+            .filter(|fault| !self.reason.contains(&fault.message))
+            .for_each(|fault| say!("fault: {fault}"));
+        if let Some(Changes {
+            compared,
+            regressions,
+            slowdowns,
+            changed_plans,
+            fixed_defects,
+            new_defects,
+            ..
+        }) = &self.baseline
+        {
             say!(
                 "baseline: {} compared; newly failed or skipped: {}, slower: {}, changed plans: {}",
                 count(compared, "result"),
@@ -247,6 +262,12 @@ impl Report {
                 .chain(slowdowns)
                 .chain(changed_plans)
                 .for_each(|change| say!("  {change}"));
+            fixed_defects
+                .iter()
+                .for_each(|id| say!("  the defect {id} was present, and is now absent"));
+            new_defects
+                .iter()
+                .for_each(|id| say!("  the defect {id} was absent, and is now present"));
         }
         self.warnings.iter().for_each(|warning| say!("warning: {warning}"));
         let compiling =
@@ -257,70 +278,5 @@ impl Report {
             String::new()
         };
         say!("took {:.1} s{apart}", self.seconds);
-    }
-
-    pub fn junit(&self) -> anyhow::Result<String> {
-        let status_of = |status: Status, reason: &str, log: &str| {
-            let mut case = match status {
-                Status::Passed => return TestCaseStatus::success(),
-                Status::Failed => TestCaseStatus::non_success(NonSuccessKind::Failure),
-                Status::Unavailable | Status::Invalid => {
-                    TestCaseStatus::non_success(NonSuccessKind::Error)
-                }
-                // A plan or a host result is no GPU result, and must not show as green.
-                Status::Skipped | Status::Planned | Status::HostOnly => TestCaseStatus::skipped(),
-            };
-            case.set_message(format!("{status}: {reason}")).set_description(log);
-            case
-        };
-        let driver = self.checkup.driver.clone().unwrap_or_default();
-        let mut properties = vec![
-            ("host".to_owned(), self.host.clone()),
-            ("time".into(), self.time.clone()),
-            ("version".into(), self.version.into()),
-            ("cudnn_version".into(), self.cudnn_version.iter().join("")),
-            ("driver_version".into(), driver.version.unwrap_or_default()),
-            ("cuda_version".into(), driver.cuda_version.iter().join("")),
-        ];
-        for gpu in &self.checkup.gpus {
-            let fields =
-                [("name", &gpu.name), ("uuid", &gpu.uuid), ("pci_address", &gpu.pci_address)];
-            properties.extend(
-                fields.map(|(field, value)| (format!("gpu{}.{field}", gpu.index), value.clone())),
-            );
-        }
-
-        let mut suite = TestSuite::new("cudnn_smoke");
-        suite
-            .add_properties(properties.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-        for result in &self.results {
-            let log = result
-                .log
-                .as_ref()
-                .map_or(String::new(), |log| format!("{log}\nTo reproduce: {}", result.command));
-            let mut case = TestCase::new(
-                &result.sample,
-                status_of(
-                    result.status,
-                    result.reason.as_deref().unwrap_or("no GPU was tested"),
-                    &log,
-                ),
-            );
-            case.set_classname(result.place()).set_time(Duration::from_secs_f64(result.seconds));
-            suite.add_test_case(case);
-        }
-        // A run can fail with no failed sample, and CI must see that too.
-        if self.status.code() != 0
-            && self.results.iter().all(|result| result.status != Status::Failed)
-        {
-            let status = if self.status == Status::Skipped { Status::Failed } else { self.status };
-            suite.add_test_case(TestCase::new(
-                "verdict",
-                status_of(status, &self.reason, &self.checkup.findings.iter().join("\n")),
-            ));
-        }
-        let mut report = quick_junit::Report::new("cudnn_smoke");
-        report.add_test_suite(suite);
-        Ok(report.to_string()?)
     }
 }

@@ -1,9 +1,11 @@
 //! One task's result, judged from what its process printed and how it ended.
 
 use common::child::Finished;
+use common::device::health::Health;
 use common::device::open::Device;
 use common::report::json::{PassRow, Report};
 use common::report::status::{Outcome, Status};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -36,6 +38,64 @@ pub struct TaskResult {
     pub command: String,
     /// Kept only where something went wrong.
     pub log: Option<String>,
+    /// The known defects that its plans showed.
+    #[serde(default)]
+    pub defects: Vec<String>,
+    /// The GPU's name, or the profile's.
+    #[serde(skip)]
+    pub model: Option<String>,
+    #[serde(skip)]
+    pub health: Option<Health>,
+}
+
+/// What fails a run and belongs to no task.
+#[derive(Debug, Clone, Serialize)]
+pub struct Fault {
+    pub gpu: Option<usize>,
+    pub message: String,
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.gpu.iter().try_for_each(|gpu| write!(f, "GPU {gpu}: "))?;
+        f.write_str(&self.message)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Present,
+    Absent,
+    NotTested,
+}
+
+common::spelled!(Presence { Present: "present", Absent: "absent", NotTested: "not_tested" });
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DefectResult {
+    pub id: String,
+    pub status: Presence,
+}
+
+/// How the task that reproduces a defect starts. The defect's id follows.
+pub const DEFECT: &str = "defect-";
+
+/// Each defect that a task looked for, or came upon.
+pub fn defects(results: &[TaskResult]) -> Vec<DefectResult> {
+    let sought = results.iter().filter_map(|result| result.sample.strip_prefix(DEFECT));
+    let met = || results.iter().flat_map(|result| &result.defects).map(String::as_str);
+    let judge = |id: &str| {
+        let has_passed = |result: &TaskResult| {
+            result.sample.strip_prefix(DEFECT) == Some(id) && result.status == Status::Passed
+        };
+        let status = match (met().contains(id), results.iter().any(has_passed)) {
+            (true, _) => Presence::Present,
+            (_, true) => Presence::Absent,
+            _ => Presence::NotTested,
+        };
+        DefectResult { id: id.into(), status }
+    };
+    sought.chain(met()).unique().map(judge).collect()
 }
 
 pub fn device_json(device: &Device) -> Value {
@@ -65,6 +125,9 @@ impl TaskResult {
             warnings: Vec::new(),
             command: String::new(),
             log: None,
+            defects: Vec::new(),
+            model: None,
+            health: None,
         }
     }
 
@@ -91,6 +154,17 @@ impl TaskResult {
             None => failed(format!("it {}, and gave no report", finished.ending)),
             Some(status) if finished.ending.code() != Some(status.code().into()) => {
                 failed(format!("it reported {status}, and {}", finished.ending))
+            }
+            // A known defect says nothing of this machine, so the task's other plans decide.
+            Some(Status::Failed) if report.only_known_defects && !report.has_unexplained_plan() => {
+                let status = if is_by_cudnn { Status::Passed } else { Status::Skipped };
+                (
+                    status,
+                    Some(format!(
+                        "some plans are wrong through a known defect: {}",
+                        report.defects().join(", ")
+                    )),
+                )
             }
             Some(Status::Failed | Status::Invalid) => (Status::Failed, reason),
             Some(status) if has_fault => {
@@ -124,10 +198,20 @@ impl TaskResult {
             compile_seconds: compiling
                 .fold(0.0, |sum, row: &PassRow| sum + row.first_call_us / 1e6),
             warnings: report.warnings.clone(),
+            defects: report.defects(),
+            model: report.environment.device.clone(),
+            health: report
+                .details
+                .get("health")
+                .and_then(|health| Health::deserialize(health).ok()),
             log: matches!(status, Status::Failed | Status::Unavailable)
                 .then(|| lines[lines.len().saturating_sub(LOG_LINES)..].join("\n")),
             ..TaskResult::without_run(sample, device, status, String::new())
         }
+    }
+
+    pub fn shows_only_defects(&self) -> bool {
+        !self.defects.is_empty() && self.status != Status::Failed
     }
 
     /// The device as a table or a sentence names it.

@@ -15,22 +15,30 @@ use common::report::status::Status;
 use indicatif::ProgressBar;
 use itertools::Itertools;
 
-use crate::result::TaskResult;
+use crate::result::{DEFECT, TaskResult};
 use crate::tasks::{Sharing, Task};
 
 /// A new context takes twice its final memory for a moment, so starts are kept this far apart.
 const STAGGER: Duration = Duration::from_millis(250);
+/// With this much free, the memory of eight contexts is in nobody's way.
+const AMPLE_MEMORY: u64 = 16 << 30;
 
 pub struct Runner<'a> {
     pub checkup: &'a Checkup,
     pub bin_dir: PathBuf,
     /// Arguments for every child.
     pub shared: Vec<OsString>,
+    /// More for all but those that look for a defect, which a blocked plan would hide.
+    pub errata: Vec<OsString>,
     /// A cache folder that ends with the run.
     pub cache: PathBuf,
     pub time_limit: Duration,
-    /// Processes at a time on one device.
-    pub jobs: usize,
+    /// Processes at a time on one device, if the user has said.
+    pub jobs: Option<usize>,
+    /// The same, on a device that has little memory free.
+    pub modest_jobs: usize,
+    /// The host's cores for each device.
+    pub cores: usize,
     pub progress: ProgressBar,
 }
 
@@ -43,6 +51,13 @@ impl Runner<'_> {
         gpu: Option<&GpuInfo>,
     ) -> Vec<TaskResult> {
         let is_exclusive = gpu.is_some_and(|gpu| gpu.exclusive);
+        let has_room =
+            self.jobs.is_none() && gpu.is_some_and(|gpu| gpu.free_bytes >= Some(AMPLE_MEMORY));
+        let jobs = self.jobs.unwrap_or(if has_room {
+            (self.cores / 2).clamp(self.modest_jobs, 8)
+        } else {
+            self.modest_jobs
+        });
         let queue = |sharing| {
             let belongs = move |(_, task): &(usize, &Task)| {
                 sharing == if is_exclusive { Sharing::Alone } else { task.sharing }
@@ -62,7 +77,11 @@ impl Runner<'_> {
                 let turn = gate.lock();
                 let running = scope.spawn(|| self.run(task, device, gpu));
                 let started = Instant::now();
-                while gpu.is_some() && started.elapsed() < STAGGER && !running.is_finished() {
+                while gpu.is_some()
+                    && !has_room
+                    && started.elapsed() < STAGGER
+                    && !running.is_finished()
+                {
                     thread::sleep(Duration::from_millis(5));
                 }
                 drop(turn);
@@ -72,7 +91,7 @@ impl Runner<'_> {
         };
         thread::scope(|scope| {
             (0..2).for_each(|_| drop(scope.spawn(|| drain(&beside))));
-            (0..self.jobs).for_each(|_| drop(scope.spawn(|| drain(&shared))));
+            (0..jobs).for_each(|_| drop(scope.spawn(|| drain(&shared))));
         });
         drain(&alone);
         let mut results: Vec<(usize, TaskResult)> = results.into_inner().unwrap();
@@ -91,6 +110,7 @@ impl Runner<'_> {
         }
         let mut command = Command::new(self.bin_dir.join(task.binary));
         command.args(&task.arguments).arg("--device").arg(device.to_string()).args(&self.shared);
+        command.args(self.errata.iter().filter(|_| !task.name.starts_with(DEFECT)));
         let line = child::shell_line([command.get_program()].into_iter().chain(command.get_args()));
         command
             .arg("--json")

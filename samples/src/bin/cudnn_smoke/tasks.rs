@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use common::catalogue::{Habit, LESSONS, Least};
+use common::catalogue::{Habit, LESSONS, LOAD, Least};
 use common::ops::family::{Case, Purpose};
 use common::ops::registry::FAMILIES;
 
-/// How the tasks start whose times are compared between GPUs.
-pub const LOAD: &str = "load";
+use crate::result::DEFECT;
+
 const STRESS: &str = "cudnn_stress";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,12 +74,17 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
     });
     let of_case = |family: &str, Case { name, flags, purpose, least }: Case| {
         let (how, sharing, length) = match purpose {
+            Purpose::Load if name == LOAD => {
+                ("--first --health".to_owned(), Sharing::Alone, Duration::ZERO)
+            }
             Purpose::Load => ("--first".to_owned(), Sharing::Alone, Duration::ZERO),
             Purpose::Sweep if level == Level::Full => {
                 (String::new(), Sharing::Shared, Duration::ZERO)
             }
             Purpose::Sweep => return None,
-            Purpose::Soak => (format!("--soak {}ms", soak?.as_millis()), Sharing::Alone, soak?),
+            Purpose::Soak => {
+                (format!("--health --soak {}ms", soak?.as_millis()), Sharing::Alone, soak?)
+            }
         };
         let task = Task::new(&name, STRESS, &format!("--family {family} {how} {flags}"));
         Some(Task { sharing, least, length, ..task })
@@ -87,5 +92,9 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
     let cases = FAMILIES.iter().flat_map(|family| {
         (family.cases)().into_iter().filter_map(|case| of_case(family.name, case))
     });
-    lessons.chain(cases).collect()
+    let defects =
+        cudnn::defects::KNOWN.iter().filter(|_| level == Level::Full).filter_map(|defect| {
+            Some(Task::new(&format!("{DEFECT}{}", defect.id), STRESS, defect.reproducer?))
+        });
+    lessons.chain(cases).chain(defects).collect()
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use itertools::Itertools;
 use serde::Deserialize;
@@ -13,7 +14,7 @@ use crate::{KnobType, PlanTag, Version};
 
 type Parsed<T> = Result<T, String>;
 
-const FIELDS: [&str; 11] = [
+const FIELDS: [&str; 13] = [
     "rule_id",
     "comment",
     "operation",
@@ -25,6 +26,8 @@ const FIELDS: [&str; 11] = [
     "shape_format",
     "input_shape",
     "filter_shape",
+    "pad",
+    "post_pad",
 ];
 
 #[derive(Deserialize)]
@@ -111,6 +114,8 @@ fn read_rule(id: &str, fields: &Fields) -> Parsed<Rule> {
     rule.archs = fields.optional("arch", archs)?.unwrap_or_default();
     rule.input = fields.optional("input_shape", shape)?.unwrap_or_default();
     rule.filter = fields.optional("filter_shape", shape)?.unwrap_or_default();
+    rule.pad = fields.optional("pad", padding)?.unwrap_or_default();
+    rule.post_pad = fields.optional("post_pad", padding)?.unwrap_or_default();
 
     if rule.since.zip(rule.until).is_some_and(|(since, until)| since > until) {
         return Err("cudnn_version_start is after cudnn_version_end".into());
@@ -189,14 +194,19 @@ fn is_channels_last(value: &Value) -> Parsed<bool> {
 }
 
 fn shape(value: &Value) -> Parsed<Vec<Option<u64>>> {
-    let expected = || "expected three to five sizes, each positive or -1".to_owned();
-    let size = |item: &Value| match number::<i64>(item) {
-        Ok(-1) => Ok(None),
-        Ok(size @ 1..) => Ok(Some(size as u64)),
-        _ => Err(expected()),
+    sizes(value, 3..=5, 1).ok_or("expected three to five sizes, each positive or -1".into())
+}
+
+fn padding(value: &Value) -> Parsed<Vec<Option<u64>>> {
+    sizes(value, 1..=3, 0).ok_or("expected a list with a size or -1 for each spatial axis".into())
+}
+
+fn sizes(value: &Value, count: RangeInclusive<usize>, least: i64) -> Option<Vec<Option<u64>>> {
+    let size = |item: &Value| match number::<i64>(item).ok()? {
+        -1 => Some(None),
+        size => (size >= least).then_some(Some(size as u64)),
     };
-    let sizes = value.as_array().filter(|sizes| (3..=5).contains(&sizes.len()));
-    sizes.ok_or_else(expected)?.iter().map(size).collect()
+    value.as_array().filter(|sizes| count.contains(&sizes.len()))?.iter().map(size).collect()
 }
 
 pub(super) fn write(rules: &[Rule]) -> String {
@@ -217,6 +227,8 @@ pub(super) fn write(rules: &[Rule]) -> String {
             json!((!rule.input.is_empty()).then_some("NCHW")),
             shape(&rule.input),
             shape(&rule.filter),
+            shape(&rule.pad),
+            shape(&rule.post_pad),
         ];
         let is_set = |value: &Value| ![Value::Null, json!(""), json!([])].contains(value);
         FIELDS.into_iter().zip(fields).filter(|(_, value)| is_set(value)).collect::<Value>()

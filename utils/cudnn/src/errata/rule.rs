@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::{Graph, KnobType, PlanTag, Version};
+use crate::{Graph, GraphBuilder, KnobType, PlanTag, Version};
 
 /// What rules are matched against: a plan, and where it would run.
 #[derive(Debug, Clone)]
@@ -19,22 +19,32 @@ pub struct Subject {
     pub input: Vec<u64>,
     /// Its w, as K, C, spatial sizes.
     pub filter: Vec<u64>,
+    /// Its padding at the start of each spatial axis.
+    pub pad: Vec<u64>,
+    /// Its padding at their ends.
+    pub post_pad: Vec<u64>,
 }
 
 impl Subject {
     /// A plan with no shapes.
     pub fn new(tag: PlanTag, cudnn_version: Version, arch: u32) -> Self {
-        Subject { tag, cudnn_version, arch, input: Vec::new(), filter: Vec::new() }
+        let [input, filter, pad, post_pad] = Default::default();
+        Subject { tag, cudnn_version, arch, input, filter, pad, post_pad }
     }
 
     /// A plan of `graph`.
     pub fn of(graph: &Graph, tag: &PlanTag) -> Self {
         let target = graph.target();
-        let mut subject = Subject::new(tag.clone(), target.cudnn().version(), target.arch());
-        if let Some([x, w, _]) = graph.convolution() {
-            (subject.input, subject.filter) = (x.spec.dims().to_vec(), w.spec.dims().to_vec());
+        Subject::new(tag.clone(), target.cudnn().version(), target.arch()).in_graph(graph.source())
+    }
+
+    /// The same plan, with the shapes and padding of the first convolution in `graph`.
+    pub fn in_graph(mut self, graph: &GraphBuilder) -> Self {
+        if let Some(([x, w, _], padding)) = graph.first_convolution().zip(graph.padding()) {
+            (self.input, self.filter) = (x.spec.dims().to_vec(), w.spec.dims().to_vec());
+            [self.pad, self.post_pad] = padding.map(<[u64]>::to_vec);
         }
-        subject
+        self
     }
 }
 
@@ -62,6 +72,10 @@ pub struct Rule {
     pub input: Vec<Option<u64>>,
     /// w as K, C, spatial sizes.
     pub filter: Vec<Option<u64>>,
+    /// The padding at the start of each spatial axis.
+    pub pad: Vec<Option<u64>>,
+    /// The padding at their ends.
+    pub post_pad: Vec<Option<u64>>,
 }
 
 impl Rule {
@@ -78,10 +92,12 @@ impl Rule {
             archs: Vec::new(),
             input: Vec::new(),
             filter: Vec::new(),
+            pad: Vec::new(),
+            post_pad: Vec::new(),
         }
     }
 
-    /// The narrowest rule that blocks `subject`: its knobs, version, architecture and shapes.
+    /// The narrowest rule that blocks `subject`: its knobs, version, architecture, shapes and padding.
     pub fn for_exactly(id: &str, subject: &Subject) -> Self {
         let exact = |dims: &[u64]| with_height(dims).into_iter().map(Some).collect();
         Rule {
@@ -91,13 +107,15 @@ impl Rule {
             archs: vec![subject.arch],
             input: exact(&subject.input),
             filter: exact(&subject.filter),
+            pad: subject.pad.iter().copied().map(Some).collect(),
+            post_pad: subject.post_pad.iter().copied().map(Some).collect(),
             ..Rule::for_engine(id, &subject.tag.operations, subject.tag.engine)
         }
     }
 
     /// The first field that keeps this rule from matching, or `None` if it matches.
     pub fn mismatch(&self, subject: &Subject) -> Option<&'static str> {
-        let Subject { tag, cudnn_version, arch, input, filter } = subject;
+        let Subject { tag, cudnn_version, arch, input, filter, pad, post_pad } = subject;
         let conditions = [
             ("operation", tag.has_operations(&self.operation)),
             ("engine", tag.engine == self.engine),
@@ -107,6 +125,8 @@ impl Rule {
             ("arch", self.archs.is_empty() || self.archs.contains(arch)),
             ("input_shape", shape_matches(&self.input, input)),
             ("filter_shape", shape_matches(&self.filter, filter)),
+            ("pad", sizes_match(&self.pad, pad)),
+            ("post_pad", sizes_match(&self.post_pad, post_pad)),
         ];
         conditions.into_iter().find(|(_, holds)| !holds).map(|(field, _)| field)
     }
@@ -119,9 +139,12 @@ fn with_height(dims: &[u64]) -> Vec<u64> {
 
 fn shape_matches(pattern: &[Option<u64>], dims: &[u64]) -> bool {
     let is_flat = matches!(pattern, [_, _, Some(1), _]);
-    let dims = if is_flat { with_height(dims) } else { dims.to_vec() };
-    let sizes_match = pattern.iter().zip(&dims).all(|(want, size)| want.is_none_or(|w| w == *size));
-    pattern.is_empty() || (pattern.len() == dims.len() && sizes_match)
+    if is_flat { sizes_match(pattern, &with_height(dims)) } else { sizes_match(pattern, dims) }
+}
+
+fn sizes_match(pattern: &[Option<u64>], sizes: &[u64]) -> bool {
+    let each = pattern.iter().zip(sizes).all(|(want, size)| want.is_none_or(|w| w == *size));
+    pattern.is_empty() || (pattern.len() == sizes.len() && each)
 }
 
 impl fmt::Display for Rule {

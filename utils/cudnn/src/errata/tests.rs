@@ -79,6 +79,7 @@ fn a_bad_field_names_the_rule_and_the_field() {
         (r#""input_shape": [1, 2, 3, 4]"#, "shape_format"),
         (r#""shape_format": "CHWN""#, "shape_format"),
         (r#""filter_shape": [1, 0, 3, 3]"#, "filter_shape"),
+        (r#""post_pad": [0, -2]"#, "post_pad"),
     ] {
         let message = one_rule(&format!(r#""operation": "ConvFwd", "engine": 1, {extra}"#));
         let message = message.unwrap_err().to_string();

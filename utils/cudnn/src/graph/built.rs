@@ -27,8 +27,7 @@ impl GraphBuilder {
     /// Validates the graph and hands it to cuDNN.
     pub fn build(&self, target: &Target) -> Result<Graph> {
         self.validate()?;
-        let (cudnn, tag) =
-            (target.cudnn(), self.nodes.iter().map(|node| node.operation.tag()).join("_"));
+        let (cudnn, tag) = (target.cudnn(), self.tag());
         let mut tensors = Vec::new();
         for tensor in &self.tensors {
             tensors.push(tensor.lower(cudnn, &tensors)?);
@@ -152,6 +151,10 @@ impl Graph {
     /// The backend descriptor, valid while this graph lives.
     pub fn as_raw(&self) -> cudnn_sys::cudnnBackendDescriptor_t {
         self.0.descriptor.raw()
+    }
+
+    pub(crate) fn source(&self) -> &GraphBuilder {
+        &self.0.source
     }
 
     pub(crate) fn descriptor(&self) -> &Arc<Descriptor> {

@@ -130,8 +130,15 @@ impl GraphBuilder {
         self.add::<1>(Convolution { pass: Pass::Wgrad { w: w_dims.to_vec() }, conv }, [x, dy])[0]
     }
 
+    /// The first convolution's padding, at the start and at the end of each axis.
+    pub(crate) fn padding(&self) -> Option<[&[u64]; 2]> {
+        let mut operations = self.nodes.iter().map(|node| &*node.operation as &dyn Any);
+        let Convolution { conv, .. } = operations.find_map(|any| any.downcast_ref())?;
+        Some([&conv.pre_pad, &conv.post_pad])
+    }
+
     /// The x, w and y of the first convolution, whichever of them it computes.
-    pub(super) fn first_convolution(&self) -> Option<[&TensorInfo; 3]> {
+    pub(crate) fn first_convolution(&self) -> Option<[&TensorInfo; 3]> {
         let of = |node: &Node| {
             let Convolution { pass, .. } = (&*node.operation as &dyn Any).downcast_ref()?;
             let (first, second, result) = (node.inputs[0]?, node.inputs[1]?, node.outputs[0]);

@@ -4,6 +4,7 @@ mod attention;
 mod builder;
 mod built;
 mod convolution;
+mod inspect;
 mod likeness;
 mod matmul;
 mod node;

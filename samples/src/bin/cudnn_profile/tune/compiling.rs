@@ -59,7 +59,7 @@ pub fn start(
     receiver
 }
 
-/// In cuDNN 9.19, compiled dgrad and wgrad kernels with a split sum build, and then never end.
+/// This keeps clear of the defects dgrad-split-sum-hangs and wgrad-split-sum-hangs, on any engine.
 fn safe_knobs(knobs: &[Knob]) -> impl Iterator<Item = &Knob> {
     knobs.iter().filter(|knob| knob.kind != KnobType::SPLIT_K_SLC)
 }

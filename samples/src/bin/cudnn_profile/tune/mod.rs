@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use common::lesson::{Bench, Lesson};
 use common::report::status::Outcome;
+use common::worker::Watch;
 use cudnn::{Engine, Graph, Heuristic, Plan, PlanTag, Sampling, VariantPack};
 use gpu::Buffer;
 use rand::seq::IndexedRandom;
@@ -19,12 +20,13 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use self::knobs::draw;
-use crate::watch::Watch;
 
 /// A plan this close to the best is checked, and joins the final race.
 const CONTENDER: f64 = 1.03;
 /// Each try of a run-time compiled engine costs a second, so it must already be this close.
 const WORTH_COMPILING: f64 = 1.5;
+/// After so many crashes on one problem, the search is not started again.
+const MOST_CRASHES: usize = 6;
 
 /// How to try a new plan.
 pub struct Trial<'a> {
@@ -54,13 +56,23 @@ pub fn search(
 ) -> Result<(VariantPack, u64)> {
     let (started, graph, filter) = (Instant::now(), best.plan().graph().clone(), lesson.filter());
     let engines = graph.engines()?.into_iter();
+    // An engine's other knobs are likely to kill a worker too.
+    let has_crashed = |engine: &Engine| {
+        watch
+            .quarantined
+            .iter()
+            .any(|plan| plan.form == bench.sheet.name && plan.tag.engine == engine.index())
+    };
     let (mut compiled, precompiled): (Vec<_>, Vec<_>) = engines
-        .filter(|engine| !watch.has_crashed(&bench.sheet, engine))
+        .filter(|engine| !has_crashed(engine))
         .partition(|engine| engine.notes().compiles_at_run_time());
     let rows = bench.sheet.section(|section| section.plans.clone());
     let mut seen: HashSet<PlanTag> = rows.iter().map(|row| row.tag.clone()).collect();
-    let mut timed: Vec<(f64, PlanTag)> =
-        rows.iter().filter_map(|row| Some((row.time_us?, row.tag.clone()))).collect();
+    let mut timed: Vec<(f64, PlanTag)> = rows
+        .iter()
+        .filter(|row| row.outcome == Outcome::Passed)
+        .filter_map(|row| Some((row.time_us?, row.tag.clone())))
+        .collect();
     timed.sort_by(|a, b| a.0.total_cmp(&b.0));
     // Splitting a sum finer buys speed with accuracy, so the tuner may not go far past the heuristics.
     let passed = rows.iter().filter(|row| row.outcome == Outcome::Passed);
@@ -77,7 +89,7 @@ pub fn search(
     let built_elsewhere = compiling::start(compiled, graph.target(), filter, deadline, &mut random);
 
     let mut last_seen = Instant::now();
-    while Instant::now() < deadline && !watch.is_crashing() {
+    while Instant::now() < deadline && watch.quarantined.len() < MOST_CRASHES {
         // Once every proposal has been tried, nothing else would tell the parent so.
         if last_seen.elapsed() > Duration::from_millis(250) {
             watch.show_life()?;
@@ -100,14 +112,14 @@ pub fn search(
         }
         let pack = bench.rig.bind(&plan, trial.instead)?;
         let Some(Some(micros)) =
-            watch.attempt(&bench.sheet, &plan, || time_briefly(&pack, best_micros, bench))?
+            watch.attempt(&bench.sheet, plan.tag(), || time_briefly(&pack, best_micros, bench))?
         else {
             continue;
         };
         count += 1;
         if micros < best_micros * CONTENDER {
             let is_right =
-                watch.attempt(&bench.sheet, &plan, || (trial.is_right)(&pack))? == Some(true);
+                watch.attempt(&bench.sheet, plan.tag(), || (trial.is_right)(&pack))? == Some(true);
             if !is_right || bench.sheet.row(&plan, |row| row.rel_error) > Some(error_limit) {
                 continue;
             }

@@ -56,7 +56,17 @@ pub fn parse(line: &str, base: &Problem) -> Result<Option<Case>, Invalid> {
         .rsplit_once('*')
         .and_then(|(name, count)| Some((name.to_owned(), count.parse().ok()?)));
     let (name, count) = counted.unwrap_or((name, 1));
-    Ok(Some(Case { name, count, problem }))
+    Ok(Some(Case { name, count, ..Case::of(&problem) }))
+}
+
+/// Whether a line was meant as a descriptor, be it right or wrong.
+pub fn resembles(line: &str) -> bool {
+    let line = line.trim_start_matches(|c: char| c == '_' || c.is_whitespace());
+    let key = &line[..line.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(0)];
+    let has_number = line[key.len()..].starts_with(|c: char| c.is_ascii_digit() || c == '-');
+    has_number
+        && ["g", "mb", "ic", "oc", "id", "ih", "iw", "kh", "kw"]
+            .contains(&&*key.to_ascii_lowercase())
 }
 
 /// The keys with their values, and the name.
@@ -147,7 +157,7 @@ mod tests {
 
     fn read(line: &str) -> String {
         match parse(line, &Problem::new(&[], &[])) {
-            Ok(Some(case)) => format!("{} {:?}*{}", case.problem, case.name, case.count)
+            Ok(Some(case)) => format!("{} {:?}*{}", case.task.flags, case.name, case.count)
                 .replace("--op fprop ", "")
                 .replace(" --dtype f16 --layout nhwc", ""),
             Ok(None) => "nothing".into(),

@@ -1,0 +1,218 @@
+//! PyTorch's operators, as a trace records their arguments.
+
+use anyhow::{Context, Result, bail, ensure};
+use common::lesson::Layout;
+use common::ops::conv::Op;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::described::{self, Convolution, Tensor, numbers};
+use crate::case::Case;
+
+/// An event's `args`.
+pub struct Arguments<'a>(pub &'a Value);
+
+impl Arguments<'_> {
+    fn tensor(&self, at: usize) -> Result<Tensor> {
+        let sizes = |key: &str| Vec::deserialize(&self.0[key][at]);
+        let dims = sizes("Input Dims")
+            .ok()
+            .context("it has no shapes: record the trace with record_shapes=True")?;
+        let dtype = self.0["Input type"][at].as_str().unwrap_or_default().into();
+        Ok(Tensor { dtype, dims, strides: sizes("Input Strides").unwrap_or_default() })
+    }
+
+    fn optional(&self, at: usize) -> Option<Tensor> {
+        self.tensor(at).ok().filter(|tensor| !tensor.dims.is_empty())
+    }
+
+    fn text(&self, at: usize) -> Result<&str> {
+        self.0["Concrete Inputs"][at]
+            .as_str()
+            .filter(|text| !text.is_empty())
+            .context("the trace lacks its settings, which PyTorch records from version 2.1 on")
+    }
+
+    fn list(&self, at: usize) -> Result<Vec<u64>> {
+        numbers(self.text(at)?)
+    }
+
+    fn is(&self, at: usize) -> Result<bool> {
+        Ok(self.text(at)? == "True")
+    }
+}
+
+/// The problems that one call computes, or `None` for an operator of no family of ours.
+pub fn cases(operator: &str, args: &Arguments) -> Option<Result<Vec<Case>>> {
+    let name = operator.strip_prefix("aten::")?.trim_start_matches('_');
+    let one = match name {
+        "convolution" => convolution(args, None),
+        "convolution_backward" => return Some(gradients(args)),
+        "cudnn_convolution_relu" => fused(args, 3),
+        "cudnn_convolution_add_relu" => fused(args, 5),
+        "mm" | "bmm" | "int_mm" | "scaled_mm" => matmul(args, 0),
+        "addmm" | "baddbmm" => matmul(args, 1),
+        // Where q, a bias, dropout and is_causal are among the arguments.
+        "scaled_dot_product_flash_attention" => attention(args, 0, None, [3, 4]),
+        "scaled_dot_product_flash_attention_backward" => attention(args, 1, None, [10, 11]),
+        "scaled_dot_product_efficient_attention" | "scaled_dot_product_cudnn_attention" => {
+            attention(args, 0, Some(3), [5, 6])
+        }
+        "scaled_dot_product_efficient_attention_backward" => attention(args, 1, Some(4), [9, 11]),
+        "scaled_dot_product_cudnn_attention_backward" => attention(args, 1, Some(8), [13, 14]),
+        "native_layer_norm" => row_norm("layer", args, 0),
+        "native_layer_norm_backward" => row_norm("layer", args, 1),
+        "fused_rms_norm" => row_norm("rms", args, 0),
+        "fused_rms_norm_backward" => row_norm("rms", args, 1),
+        "native_batch_norm" | "cudnn_batch_norm" | "native_batch_norm_legit" => {
+            batch_norm(args, 0, None)
+        }
+        "native_batch_norm_backward" => batch_norm(args, 1, Some("--op backward")),
+        "cudnn_batch_norm_backward" => batch_norm(args, 0, Some("--op backward")),
+        "native_group_norm" | "native_group_norm_backward" => {
+            Err(anyhow::anyhow!("a group norm cannot be profiled"))
+        }
+        _ => return None,
+    };
+    Some(one.map(|case| vec![case]))
+}
+
+/// PyTorch works channels last if either operand lies so.
+fn layout(x: &Tensor, w: &Tensor) -> Result<Layout> {
+    ensure!(
+        !x.strides.is_empty(),
+        "the trace lacks its strides, which PyTorch records from version 2.4 on"
+    );
+    Ok(if x.dims.len() > 3 && [x, w].iter().any(|tensor| tensor.is_channels_last() == Some(true)) {
+        Layout::Nhwc
+    } else {
+        Layout::Nchw
+    })
+}
+
+/// The sizes of a convolution's output, or with `extra` of a transposed one's.
+fn output(
+    x: &Tensor,
+    w: &Tensor,
+    [stride, pad, dilation]: &[Vec<u64>; 3],
+    extra: Option<(&[u64], u64)>,
+) -> Result<Tensor> {
+    let ([batch, _, image @ ..], [k, per_group, taps @ ..]) = (&x.dims[..], &w.dims[..]) else {
+        bail!("its tensors have too few axes")
+    };
+    let size = |(axis, (&size, &taps)): (usize, (&u64, &u64))| {
+        let of = |values: &[u64]| values.get(axis).or(values.first()).copied();
+        let (span, padding) = (
+            taps.checked_sub(1)?.checked_mul(of(dilation)?)?.checked_add(1)?,
+            of(pad)?.checked_mul(2)?,
+        );
+        match extra {
+            Some((extra, _)) => size
+                .checked_sub(1)?
+                .checked_mul(of(stride)?)?
+                .checked_add(span)?
+                .checked_add(of(extra)?)?
+                .checked_sub(padding),
+            None => size
+                .checked_add(padding)?
+                .checked_sub(span)?
+                .checked_div(of(stride)?)?
+                .checked_add(1),
+        }
+    };
+    let channels = extra.map_or(*k, |(_, groups)| per_group.saturating_mul(groups));
+    let dims: Option<_> = [Some(*batch), Some(channels)]
+        .into_iter()
+        .chain(image.iter().zip(taps).enumerate().map(size))
+        .collect();
+    Ok(Tensor { dims: dims.context("its geometry gives no output")?, ..x.clone() })
+}
+
+fn case(
+    op: Op,
+    tensors: [Tensor; 3],
+    layout: Layout,
+    [stride, pad, dilation]: [Vec<u64>; 3],
+) -> Result<Case> {
+    Convolution {
+        op,
+        tensors,
+        layout,
+        flips: false,
+        geometry: [pad.clone(), pad, stride, dilation],
+    }
+    .case()
+}
+
+/// The forward pass, or one gradient. A transposed convolution swaps x with y, and so fprop with dgrad.
+fn convolution(args: &Arguments, gradient: Option<Op>) -> Result<Case> {
+    let at = usize::from(gradient.is_some());
+    let (x, w) = (args.tensor(at)?, args.tensor(at + 1)?);
+    let (geometry, layout) =
+        ([args.list(at + 3)?, args.list(at + 4)?, args.list(at + 5)?], layout(&x, &w)?);
+    let op = gradient.unwrap_or(Op::Fprop);
+    if !args.is(at + 6)? {
+        let y = output(&x, &w, &geometry, None)?;
+        return case(op, [x, w, y], layout, geometry);
+    }
+    let y = output(&x, &w, &geometry, Some((&args.list(at + 7)?, args.text(at + 8)?.parse()?)))?;
+    case([Op::Dgrad, Op::Fprop, Op::Wgrad][op as usize], [y, w, x], layout, geometry)
+}
+
+fn gradients(args: &Arguments) -> Result<Vec<Case>> {
+    args.tensor(0)?;
+    let wanted =
+        args.text(10)?.split(',').map(|word| word.contains("True")).zip([Op::Dgrad, Op::Wgrad]);
+    wanted.filter(|(is_wanted, _)| *is_wanted).map(|(_, op)| convolution(args, Some(op))).collect()
+}
+
+fn fused(args: &Arguments, stride_at: usize) -> Result<Case> {
+    let (x, w) = (args.tensor(0)?, args.tensor(1)?);
+    let geometry = [args.list(stride_at)?, args.list(stride_at + 1)?, args.list(stride_at + 2)?];
+    let (y, layout) = (output(&x, &w, &geometry, None)?, layout(&x, &w)?);
+    case(Op::Fprop, [x, w, y], layout, geometry)
+}
+
+/// What is added, if anything, comes before a.
+fn matmul(args: &Arguments, a_at: usize) -> Result<Case> {
+    let has_bias = a_at > 0 && args.tensor(0)?.dims.len() == 1;
+    described::matmul(
+        &args.tensor(a_at)?,
+        &args.tensor(a_at + 1)?,
+        if has_bias { "bias" } else { "none" },
+    )
+}
+
+/// A backward pass has the result's gradient first.
+fn pass(first_at: usize) -> &'static str {
+    if first_at > 0 { "--op backward" } else { "--op forward" }
+}
+
+fn attention(
+    args: &Arguments,
+    q_at: usize,
+    bias_at: Option<usize>,
+    [dropout_at, causal_at]: [usize; 2],
+) -> Result<Case> {
+    let (q, k, v) = (args.tensor(q_at)?, args.tensor(q_at + 1)?, args.tensor(q_at + 2)?);
+    let (dropout, mask) = (
+        args.text(dropout_at)?.parse::<f64>()?,
+        if args.is(causal_at)? { "causal" } else { "none" },
+    );
+    let bias = bias_at.and_then(|at| args.optional(at));
+    described::attention(
+        [&q, &k, &v],
+        bias.as_ref(),
+        &format!("--mask {mask} --dropout {dropout} {}", pass(q_at)),
+    )
+}
+
+fn row_norm(kind: &str, args: &Arguments, x_at: usize) -> Result<Case> {
+    described::norm(kind, &args.tensor(x_at)?, args.list(x_at + 1)?.len(), pass(x_at))
+}
+
+fn batch_norm(args: &Arguments, x_at: usize, backward: Option<&str>) -> Result<Case> {
+    let x = args.tensor(x_at)?;
+    let forward = || anyhow::Ok(if args.is(5)? { "--op forward" } else { "--inference" });
+    described::norm("batch", &x, 1, backward.map_or_else(forward, Ok)?)
+}

@@ -1,0 +1,84 @@
+//! Checking and timing a problem's first plan, once or under sustained load.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use common::check::timing;
+use common::device::health::{Health, Monitor};
+use common::lesson::{Bench, Lesson, nvrtc, say};
+use common::run::bench;
+use cudnn::GraphBuilder;
+use gpu::Timing;
+
+use crate::args::Args;
+use crate::sweep::{Chain, execute};
+
+/// A drop in speed beyond this share is reported.
+const SLOWDOWN: f64 = 0.1;
+/// NVML's clocks and throttle reasons follow a load within this time.
+const WARM_UP: Duration = Duration::from_millis(300);
+const BURST_MICROS: f64 = 20_000.0;
+
+pub fn run_first(graphs: &[GraphBuilder], args: &Args, lesson: &Lesson) -> Result<()> {
+    let plans = lesson.plan_chain(graphs)?;
+    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    // Comparing on the host would leave the GPU idle most of the time.
+    let can_check_there = lesson.checker.workload.device_reference().is_some();
+    if let (Some(_), true, Ok(nvrtc)) = (args.soak, can_check_there, nvrtc(lesson.target().cudnn()))
+    {
+        bench.rig.use_device_reference(&nvrtc)?;
+    }
+    let chains = bench.check([bench.bind_all(&plans)?], |chain| execute(chain, &bench))?;
+    let micros = bench.time(&chains[0])?;
+    args.soak.map_or(Ok(()), |length| soak(length, &chains[0], &bench, lesson))?;
+    if let Some(monitor) = args.health.then(Monitor::open).flatten() {
+        lesson.detail("health", under_load(&monitor, &chains[0], micros, &bench)?);
+    }
+    Ok(())
+}
+
+/// Reads NVML while the GPU still has work queued.
+fn under_load(
+    monitor: &Monitor,
+    chain: &Chain,
+    micros: f64,
+    bench: &Bench,
+) -> Result<Option<Health>> {
+    let (gpu, started) = (bench.rig.gpu(), Instant::now());
+    let queue = || (0..=(BURST_MICROS / micros) as u64).try_for_each(|_| execute(chain, bench));
+    while started.elapsed() < WARM_UP {
+        queue()?;
+    }
+    let health = monitor.read(&gpu.info().uuid, &gpu.info().pci_address);
+    gpu.synchronize()?;
+    Ok(health.map(|health| Health { under_load: true, ..health }))
+}
+
+fn soak(length: Duration, chain: &Chain, bench: &Bench, lesson: &Lesson) -> Result<()> {
+    let (started, run) = (Instant::now(), || execute(chain, bench));
+    let job = bench.rig.job(chain, &run)?;
+    let (mut checked, mut wrong, mut times) = (0u64, 0u64, Vec::new());
+    // The speed is taken twenty times, evenly spaced, each right after a stretch of load.
+    for stretch in 1..=20 {
+        while started.elapsed() < length.mul_f64(f64::from(stretch) / 20.0) {
+            checked += 1;
+            wrong += u64::from(bench::check_job(bench, chain, &job)? != Some(true));
+        }
+        times.push(timing::side_by_side(bench.rig.gpu(), [&run])?[0].micros);
+    }
+    let quarters: Vec<f64> =
+        times.chunks(5).filter_map(|quarter| Some(Timing::of(quarter.to_vec())?.micros)).collect();
+    let (first, worst) = (quarters[0], quarters.iter().copied().fold(0.0, f64::max));
+    say!(
+        "soak     {checked} results checked, {wrong} wrong; {first:.1} µs at first, {worst:.1} µs at the slowest"
+    );
+    lesson
+        .detail("soak", serde_json::json!({"checked": checked, "wrong": wrong, "time_us": times}));
+    if wrong > 0 {
+        bench.sheet.fail(format!("{wrong} of {checked} results were wrong"));
+    }
+    if worst > first * (1.0 + SLOWDOWN) {
+        lesson.warn(format!("under load the time rose from {first:.1} to {worst:.1} µs: check the cooling and the power limit"));
+    }
+    Ok(())
+}
