@@ -2,13 +2,14 @@
 """Time benchmarks/resnet50.txt in PyTorch's benchmark mode and with cudnn_profile, in one run.
 
     scripts/bench_pytorch.py --bin-dir target/release --tune 3
+    scripts/bench_pytorch.py --bin-dir target/release --advise --problems benchmarks/models.txt
     scripts/bench_pytorch.py --bin-dir target/release --transformer
 
 With --transformer it times attention, matmul, norms and a block in bf16, through their lessons.
 That takes five minutes, and a pattern after the flag picks some of the commands.
-Convolutions are f16 and channels last. Both sides use PyTorch's cuDNN, GPU 0 and random data, and
-replay a CUDA graph of about 300 µs
-between CUDA events, behind one untimed replay, and take the median of 30 samples.
+With --advise our time is the best of the plans and the equivalent forms, conversions included.
+Convolutions are f16 and channels last. Both sides use PyTorch's cuDNN, GPU 0 and random data. They
+replay a CUDA graph of about 300 µs between CUDA events, rest every 15 ms, and take the median.
 It takes two minutes, and needs a PyTorch with `CUDAGraph.raw_cuda_graph_exec`, such as 2.11.
 The profiler's progress goes to stderr, and the table to stdout.
 """
@@ -35,6 +36,8 @@ SAMPLE_MICROS = 300.0
 MAX_REPEATS = 16
 SAMPLES = 30
 REST_SECONDS = 0.1
+# As in our own timer: 40 ms of heavy work would reach the power limit, and lower the clock.
+BURST_SECONDS, PAUSE_SECONDS = 0.015, 0.045
 
 
 def graph_timer(work: Callable[[], object], repeats: int) -> Callable[[], float]:
@@ -69,7 +72,13 @@ def median_micros(work: Callable[[], object]) -> float:
     rough = graph_timer(work, MAX_REPEATS)()
     sample = graph_timer(work, min(math.ceil(SAMPLE_MICROS / rough), MAX_REPEATS))
     time.sleep(REST_SECONDS)
-    return statistics.median(sample() for _ in range(SAMPLES))
+    samples, rested = [], time.perf_counter()
+    for _ in range(SAMPLES):
+        if time.perf_counter() - rested > BURST_SECONDS:
+            time.sleep(PAUSE_SECONDS)
+            rested = time.perf_counter()
+        samples.append(sample())
+    return statistics.median(samples)
 
 
 def time_pytorch(problem: Json) -> float:
@@ -156,19 +165,17 @@ def main() -> int:
     torch.backends.cudnn.benchmark = True
     device, cudnn = report["environment"]["device"], torch.backends.cudnn.version()
     print(f"{device}, cuDNN {cudnn}, PyTorch {torch.__version__}")
-    print("| layer | operation | PyTorch µs | first choice µs | best µs | over PyTorch |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    print("| layer | operation | PyTorch µs | first choice µs | best µs | over PyTorch | form |")
+    print("| --- | --- | ---: | ---: | ---: | ---: | --- |")
     gains = []
     for result in timed:
-        theirs, first, ours = (
-            time_pytorch(result["problem"]),
-            result["first_time_us"],
-            result["time_us"],
-        )
+        theirs, first = time_pytorch(result["problem"]), result["first_time_us"]
+        forms = [(advice["with_conversion_us"], advice["form"]) for advice in result["advice"]]
+        ours, form = min([(result["time_us"], "as given"), *forms])
         gains.append(theirs / ours)
-        times = " | ".join(f"{micros:.1f}" for micros in (theirs, first, ours))
+        times = " | ".join(f"{micros:.1f}" for micros in (theirs, first or math.nan, ours))
         case = f"{result['name']} | {result['problem']['op']}"
-        print(f"| {case} | {times} | {gains[-1]:.2f}× |", flush=True)
+        print(f"| {case} | {times} | {gains[-1]:.2f}× | {form} |", flush=True)
     mean, count = statistics.geometric_mean(gains), f"{len(gains)} of {len(report['problems'])}"
     print(f"{count} cases: geometric mean {mean:.3f}×, least {min(gains):.3f}×")
     return 0 if report["status"] == "passed" else 1

@@ -114,6 +114,9 @@ def bound(report: Json) -> float:
         return 2 * BOUNDS[problem["dtype"]]  # A block rounds twelve times from x to y.
     if problem["dtype"] == "i8" and "epilogue" in problem:
         return 1e-3  # An f32 epilogue may round a near-tie the other way.
+    # An imprecise plan takes a shortcut that its notes do not declare.
+    if any(plan.get("imprecise") for plan in chosen):
+        notes |= {"TENSOR_CORE", "REDUCED_PRECISION_REDUCTION"}
     if problem["dtype"] == "f32" and notes & {"TENSOR_CORE", "DOWN_CONVERT_INPUTS"}:
         return 2e-3
     has_shortcut = notes & {"REDUCED_PRECISION_REDUCTION", "WINOGRAD", "FFT"}

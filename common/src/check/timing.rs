@@ -16,6 +16,6 @@ pub fn rest() {
 /// Times each run, all in the same rounds.
 pub fn side_by_side<const N: usize>(gpu: &Gpu, runs: [Run; N]) -> cudnn::Result<[Timing; N]> {
     let timers = runs.iter().map(|run| Timer::new(gpu, *run)).collect::<Result<Vec<_>, _>>()?;
-    let timings = Timing::in_rounds(&timers, ROUNDS)?;
+    let timings = Timing::with_rests(&timers, ROUNDS)?;
     Ok(std::array::from_fn(|index| timings[index]))
 }

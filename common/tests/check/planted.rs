@@ -103,9 +103,20 @@ fn a_dropped_term_is_caught() {
             let Some(run) = misreading(checker, tensor, move |values| values[at] = 0.0) else {
                 return true;
             };
-            let mut trials =
+            let trials =
                 seen.iter().map(|inputs| Trial::new(checker.workload.clone(), inputs.clone()));
-            trials.all(|trial| run(&trial) != trial.compute(Precision::Reference))
+            let results: Vec<_> =
+                trials.map(|trial| (run(&trial), trial.compute(Precision::Reference))).collect();
+            // Where values are rounded on the way, as softmax's weights are, it must outweigh that.
+            let outweighs = |(faulty, right): &(Tensors, Tensors)| {
+                checker.tensors.iter().filter_map(|output| Some((output.name, output.output?))).any(
+                    |(name, accuracy)| {
+                        let noise = 24.0 * accuracy.intermediate_error * rms(&right[name]);
+                        faulty[name].iter().zip(&right[name]).any(|(a, b)| (a - b).abs() > noise)
+                    },
+                )
+            };
+            results.iter().all(|(faulty, right)| faulty != right) && results.iter().any(outweighs)
         };
         let is_a_term = |at: usize| {
             let is_sizeable = |values: &Vec<f64>| values[at].abs() >= rms(values) / 2.0;

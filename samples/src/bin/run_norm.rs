@@ -83,7 +83,7 @@ fn teach(args: &Args, problem: &Normalisation, lesson: &Lesson) -> Result<()> {
     let (gpu, x) = (bench.handle().gpu(), bench.buffer("x")?);
     let spare = gpu.alloc(x.len())?;
     let copy = || spare.copy_from(&x);
-    let copy = Timing::in_rounds(&[Timer::new(gpu, &copy)?], 15)?[0].micros;
+    let copy = Timing::with_rests(&[Timer::new(gpu, &copy)?], 15)?[0].micros;
     for ((pass, floor), micros) in
         [("forward", copy), ("backward", 1.5 * copy)].into_iter().zip(micros)
     {

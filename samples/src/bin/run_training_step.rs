@@ -89,7 +89,7 @@ fn teach(args: &Args, network: &Network, lesson: &Lesson) -> Result<()> {
     bench.check([packs.clone()], |_| replay())?;
 
     let timers = [Timer::without_graph(gpu, &launch_each)?, Timer::without_graph(gpu, &replay)?];
-    let timings = Timing::in_rounds(&timers, 15)?;
+    let timings = Timing::with_rests(&timers, 15)?;
     let (launches, graph) = (timings[0].micros, timings[1].micros);
     say!("time     {launches:.1} µs a step launched plan by plan, {graph:.1} µs as a CUDA graph");
     lesson.detail("step_us", serde_json::json!({"launches": launches, "cuda_graph": graph}));

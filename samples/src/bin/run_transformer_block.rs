@@ -117,7 +117,7 @@ fn teach(args: &Args, block: &Block, lesson: &Lesson) -> Result<()> {
     };
     table(&["step writes", ">µs", ">share"], Block::STEPS.into_iter().zip(&micros).map(row));
     let timers = [Timer::without_graph(gpu, &launch_each)?, Timer::without_graph(gpu, &replay)?];
-    let timings = Timing::in_rounds(&timers, 15)?;
+    let timings = Timing::with_rests(&timers, 15)?;
     let (launches, graph) = (timings[0].micros, timings[1].micros);
     say!("time     {launches:.1} µs launched plan by plan, {graph:.1} µs as a CUDA graph");
     lesson.detail(

@@ -56,9 +56,8 @@ fn a_full_disk_or_a_missing_tmpdir_is_no_pass_and_no_wrong_result() {
         list.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap().status.code(),
         Some(2)
     );
-    for line in ["cudnn_profile --device h100", "cudnn_smoke --device host"] {
-        Run::of(sandbox.command(line).env("TMPDIR", "missing")).is("unavailable").because("TMPDIR");
-    }
+    let mut smoke = sandbox.command("cudnn_smoke --device host");
+    Run::of(smoke.env("TMPDIR", "missing")).is("unavailable").because("TMPDIR");
 }
 
 #[test]

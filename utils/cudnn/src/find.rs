@@ -108,7 +108,11 @@ pub fn find(handle: &Handle, packs: &[VariantPack], sampling: Sampling) -> Resul
     }
     if sampling == Sampling::Race {
         let timings = race(timers.len(), |entrants, rounds| {
-            Timing::in_rounds(entrants.iter().map(|&entrant| &timers[entrant]), rounds)
+            let timers = entrants.iter().map(|&entrant| &timers[entrant]);
+            match rounds {
+                FIRST_ROUNDS => Timing::in_rounds(timers, rounds),
+                _ => Timing::with_rests(timers, rounds),
+            }
         })?;
         for (timed, Timing { micros, spread, samples, .. }) in ranking.iter_mut().zip(timings) {
             (timed.micros, timed.spread, timed.samples) = (micros, Some(spread), samples);

@@ -1,4 +1,5 @@
 use std::ffi::c_uint;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaEvent, sys};
 
@@ -10,6 +11,8 @@ const MAX_REPEATS: usize = 16;
 /// Past this length, the tens of microseconds that a launch takes the host no longer show.
 const LONG_MICROS: f64 = 5000.0;
 const BUDGET_MICROS: f64 = 50_000.0;
+const BURST: Duration = Duration::from_millis(15);
+const REST: Duration = Duration::from_millis(45);
 
 /// Times one piece of work, as often as asked.
 ///
@@ -90,11 +93,35 @@ impl Timing {
         timers: impl IntoIterator<Item = &'a Timer<'work, E>>,
         rounds: usize,
     ) -> Result<Vec<Timing>, E> {
+        Self::paced(timers, rounds, Duration::MAX)
+    }
+
+    /// Like [`Self::in_rounds`], with a rest after every 15 ms of work.
+    ///
+    /// Some 40 ms of heavy work take a GPU to its power limit, which lowers its clock by up to a
+    /// sixth. Without rests, a figure would depend on how many others were timed beside it.
+    pub fn with_rests<'a, 'work: 'a, E: From<Error> + 'work>(
+        timers: impl IntoIterator<Item = &'a Timer<'work, E>>,
+        rounds: usize,
+    ) -> Result<Vec<Timing>, E> {
+        Self::paced(timers, rounds, BURST)
+    }
+
+    fn paced<'a, 'work: 'a, E: From<Error> + 'work>(
+        timers: impl IntoIterator<Item = &'a Timer<'work, E>>,
+        rounds: usize,
+        burst: Duration,
+    ) -> Result<Vec<Timing>, E> {
+        let mut rested = Instant::now();
         let timers: Vec<_> = timers.into_iter().collect();
         let mut samples = vec![Vec::new(); timers.len()];
         for _ in 0..rounds.max(1) {
             for (timer, samples) in timers.iter().zip(&mut samples) {
                 if samples.iter().sum::<f64>() < BUDGET_MICROS {
+                    if rested.elapsed() > burst {
+                        std::thread::sleep(REST);
+                        rested = Instant::now();
+                    }
                     samples.push(timer.sample()?);
                 }
             }

@@ -82,7 +82,7 @@ impl Normalisation {
         Ok(self)
     }
 
-    /// The default keeps clear of the defect instance-norm-channels-last.
+    /// With channels last, an instance norm's first choice has the defect instance-norm-dscale.
     fn layout(&self) -> Layout {
         self.layout.unwrap_or(if self.kind == Kind::Batch { Layout::Nhwc } else { Layout::Nchw })
     }

@@ -206,7 +206,10 @@ impl Family for Normalisation {
     }
 
     fn random(dice: &mut Dice) -> String {
-        let kind = dice.pick(Kind::ALL);
+        // A norm along rows has some fifty plans, which compile for seconds each.
+        let kinds =
+            if dice.one_in(5) { [Kind::Layer, Kind::Rms] } else { [Kind::Batch, Kind::Instance] };
+        let kind = dice.pick(&kinds);
         let input = match kind {
             Kind::Layer | Kind::Rms => format!("{},{}", dice.size(200), dice.aligned(2100)),
             _ => format!(

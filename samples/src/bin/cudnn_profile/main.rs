@@ -88,6 +88,7 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         cases.len()
     );
 
+    args.flags.filter()?;
     require!(
         args.flags.device != Device::Host,
         "--device host has no plans to profile: name a GPU or a device profile"

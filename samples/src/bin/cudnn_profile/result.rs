@@ -2,7 +2,7 @@
 
 use common::Invalid;
 use common::ops::workload::Work;
-use common::report::json::{Comparison, PlanRow, Section};
+use common::report::json::{Comparison, Section};
 use common::report::plan_table::short;
 use common::report::status::{Outcome, Status};
 use cudnn::PlanTag;

@@ -20,7 +20,7 @@ use crate::tasks::Level;
   cudnn_smoke --soak 10m --only soak --device 3
   cudnn_smoke --device h100")]
 pub struct Args {
-    /// quick runs every sample; full adds every plan of every operation, type and layout
+    /// quick runs every sample; full adds every engine's plans for each operation, type and layout
     #[arg(long, default_value = "quick")]
     pub level: Level,
     /// Also keep each GPU under checked load for this long, such as 10m
@@ -64,7 +64,7 @@ pub struct Args {
     /// Stop a sample that runs for longer than this
     #[arg(long, value_name = "TIME", default_value = "3m", value_parser = flags::time_limit)]
     pub time_limit: Duration,
-    /// Samples at a time on each GPU [default: up to 8, by the free memory and the cores]
+    /// Samples at a time on each GPU [default: up to 12, by the free memory and the cores]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
     pub jobs: Option<u8>,
     /// Where the binaries are [default: beside this one]

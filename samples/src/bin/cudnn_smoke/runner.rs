@@ -20,7 +20,7 @@ use crate::tasks::{Sharing, Task};
 
 /// A new context takes twice its final memory for a moment, so starts are kept this far apart.
 const STAGGER: Duration = Duration::from_millis(250);
-/// With this much free, the memory of eight contexts is in nobody's way.
+/// With this much free, the memory of a dozen contexts is in nobody's way.
 const AMPLE_MEMORY: u64 = 16 << 30;
 
 pub struct Runner<'a> {
@@ -54,13 +54,19 @@ impl Runner<'_> {
         let has_room =
             self.jobs.is_none() && gpu.is_some_and(|gpu| gpu.free_bytes >= Some(AMPLE_MEMORY));
         let jobs = self.jobs.unwrap_or(if has_room {
-            (self.cores / 2).clamp(self.modest_jobs, 8)
+            (self.cores * 3 / 4).clamp(self.modest_jobs, 12)
         } else {
             self.modest_jobs
         });
         let queue = |sharing| {
             let belongs = move |(_, task): &(usize, &Task)| {
-                sharing == if is_exclusive { Sharing::Alone } else { task.sharing }
+                sharing
+                    == match task.sharing {
+                        _ if is_exclusive => Sharing::Alone,
+                        Sharing::Large if has_room => Sharing::Shared,
+                        Sharing::Large => Sharing::Alone,
+                        other => other,
+                    }
             };
             let mut queue = tasks.iter().enumerate().filter(belongs).collect_vec();
             // Later tasks take longer, and a long one at the end would run with no other beside it.

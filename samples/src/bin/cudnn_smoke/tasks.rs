@@ -9,6 +9,8 @@ use common::ops::registry::FAMILIES;
 use crate::result::DEFECT;
 
 const STRESS: &str = "cudnn_stress";
+/// Compiling all of a norm's plans would take a core several minutes.
+const SWEEP: &str = "--compile-limit 3";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Level {
@@ -24,7 +26,9 @@ pub enum Sharing {
     /// It may wait for cuDNN's compiler for half a minute, so it runs beside the others.
     Beside,
     Shared,
-    /// It is timed, or needs memory for two contexts, so nothing else runs meanwhile.
+    /// It has two contexts, so it is alone where memory is short.
+    Large,
+    /// It is timed, so nothing else runs meanwhile.
     Alone,
 }
 
@@ -63,7 +67,7 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
     let lessons = LESSONS.iter().map(|lesson| {
         let sharing = match lesson.habit {
             Habit::WaitsForCompiler(least) if is_met(least) => Sharing::Beside,
-            Habit::Forks => Sharing::Alone,
+            Habit::Forks => Sharing::Large,
             _ => Sharing::Shared,
         };
         let no_cache = if lesson.habit == Habit::Caches { "--no-cache" } else { "" };
@@ -79,7 +83,7 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
             }
             Purpose::Load => ("--first".to_owned(), Sharing::Alone, Duration::ZERO),
             Purpose::Sweep if level == Level::Full => {
-                (String::new(), Sharing::Shared, Duration::ZERO)
+                (SWEEP.to_owned(), Sharing::Shared, Duration::ZERO)
             }
             Purpose::Sweep => return None,
             Purpose::Soak => {
@@ -94,7 +98,11 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
     });
     let defects =
         cudnn::defects::KNOWN.iter().filter(|_| level == Level::Full).filter_map(|defect| {
-            Some(Task::new(&format!("{DEFECT}{}", defect.id), STRESS, defect.reproducer?))
+            Some(Task::new(
+                &format!("{DEFECT}{}", defect.id),
+                STRESS,
+                &format!("{} {SWEEP}", defect.reproducer?),
+            ))
         });
     lessons.chain(cases).chain(defects).collect()
 }

@@ -24,6 +24,13 @@ pub struct Args {
     /// Check and time only the first plan
     #[arg(long)]
     pub first: bool,
+    /// Check only this engine's plans: its number for the last graph, or a name such as NormFwd_eng3.
+    /// A dump then has its first wrong result
+    #[arg(long, conflicts_with_all = ["first", "soak", "hunt"])]
+    pub engine: Option<String>,
+    /// Compile at most this many plans of each engine
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    pub compile_limit: Option<u16>,
     /// Run the first plan for this long, such as 90s or 10m, checking every result
     #[arg(long, value_name = "TIME", value_parser = flags::duration)]
     pub soak: Option<Duration>,

@@ -19,7 +19,11 @@ use common::run::flags::Flags;
 use common::worker::Watch;
 use cudnn::{DataType, GraphBuilder};
 
+use common::Invalid;
+use itertools::Itertools;
+
 use crate::args::Args;
+use crate::sweep::{Engine, Scope};
 
 fn main() -> ExitCode {
     if value_of("--hunt").is_some() {
@@ -41,9 +45,16 @@ fn main() -> ExitCode {
         if args.unfused {
             graphs = graphs.iter().flat_map(|graph| graph.split(DataType::F32)).collect();
         }
+        let only = args.engine.as_ref().map(|name| engine(name, &graphs)).transpose()?;
+        let scope = Scope {
+            only,
+            compile_limit: args.compile_limit,
+            avoids_compiling: flags.avoid_compiling,
+            until: None,
+        };
         Ok(Request {
             workload,
-            body: Box::new(move |lesson| strain(&args, &graphs, errata, lesson)),
+            body: Box::new(move |lesson| strain(&args, &scope, &graphs, errata, lesson)),
             neighbours: Box::new(
                 neighbours.into_iter().map(|other| (other.clone(), other.graphs())),
             ),
@@ -51,15 +62,31 @@ fn main() -> ExitCode {
     })
 }
 
+fn engine(name: &str, graphs: &[GraphBuilder]) -> Result<Engine, Invalid> {
+    let tags = graphs.iter().map(GraphBuilder::tag).collect_vec();
+    let (operations, index) =
+        name.trim().rsplit_once("_eng").unwrap_or((&tags[tags.len() - 1], name.trim()));
+    let found =
+        tags.iter().find(|tag| tag.eq_ignore_ascii_case(operations)).zip(index.parse().ok());
+    let expected = || {
+        Invalid(format!(
+            "--engine {name}: expected a number, or {}_eng and a number",
+            tags.join("_eng or ")
+        ))
+    };
+    found.map(|(tag, index)| Engine { operations: tag.clone(), index }).ok_or_else(expected)
+}
+
 fn strain(
     args: &Args,
+    scope: &Scope,
     graphs: &[GraphBuilder],
     errata: Option<ErrataFile>,
     lesson: &Lesson,
 ) -> Result<()> {
     let result = match args.first || args.soak.is_some() {
         true => soak::run_first(graphs, args, lesson),
-        false => sweep::sweep(graphs, None, lesson, &Watch::default())
+        false => sweep::sweep(graphs, scope, lesson, &Watch::default())
             .and_then(|sound| sound.map_or(Ok(()), |(bench, chain)| bench.time(&chain).map(drop))),
     };
     if let Some(mut errata) = errata {

@@ -1,11 +1,15 @@
 //! Checking every plan that the heuristics list.
 
+use std::collections::HashMap;
+use std::time::SystemTime;
+
 use anyhow::Result;
+use common::check::verdict::Verdict;
 use common::lesson::{Bench, Lesson, Stop};
 use common::report::status::Outcome;
 use common::run::bench;
 use common::worker::Watch;
-use cudnn::{Candidates, EngineConfig, GraphBuilder, Heuristic, NumericalNote, Plan, VariantPack};
+use cudnn::{Candidates, GraphBuilder, Heuristic, NumericalNote, Plan, VariantPack, defects};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -19,75 +23,116 @@ pub struct Engine {
     pub index: u32,
 }
 
+/// Which of the listed plans a sweep takes.
+#[derive(Debug, Default)]
+pub struct Scope {
+    pub only: Option<Engine>,
+    /// The most plans of one engine that are compiled.
+    pub compile_limit: Option<u16>,
+    /// A graph that has a plan gets no more compiled.
+    pub avoids_compiling: bool,
+    /// The same holds from then on.
+    pub until: Option<SystemTime>,
+}
+
 pub fn execute(chain: &Chain, bench: &Bench) -> cudnn::Result<()> {
     chain.iter().try_for_each(|pack| pack.execute(bench.handle()))
 }
 
-/// Checks each plan of each graph, or `only` one engine's, with one plan of any other graph around it.
+/// Checks each plan of each graph, with one plan of any other graph around it.
 /// On a GPU, returns the first chain that is sound.
 pub fn sweep(
     graphs: &[GraphBuilder],
-    only: Option<&Engine>,
+    scope: &Scope,
     lesson: &Lesson,
     watch: &Watch,
 ) -> Result<Option<(Bench, Chain)>> {
     let plans: Vec<Vec<Plan>> =
-        graphs.iter().map(|graph| plan(graph, only, lesson, watch)).try_collect()?;
+        graphs.iter().map(|graph| plan(graph, scope, lesson, watch)).try_collect()?;
     let Some(bench) = lesson.bench()? else { return Ok(None) };
     // The packs are to share one workspace, so the largest is asked for first.
     bench.bind_all(&plans.concat())?;
     let choices: Vec<Vec<VariantPack>> =
         plans.iter().map(|plans| bench.bind_all(plans)).try_collect()?;
-    let (mut around, mut sound): (Option<Chain>, _) =
-        (choices.iter().map(|packs| packs.first().cloned()).collect(), None);
-    let mut checked = 0;
-    for (step, packs) in choices.iter().enumerate() {
-        for pack in &packs[usize::from(step > 0).min(packs.len())..] {
-            let Some(mut chain) = around.clone() else { break };
-            chain[step] = pack.clone();
-            let verdict = watch
-                .attempt(&lesson.sheet, pack.plan().tag(), || check(&chain, &bench))?
-                .flatten();
-            checked += u32::from(verdict.is_some());
-            // A wrong first plan would take the blame for all the others, and leave them untested.
-            if verdict == Some(true) && sound.is_none() {
-                (around, sound) = (Some(chain.clone()), Some(chain));
-            }
+    let firsts: Option<Chain> = choices.iter().map(|packs| packs.first().cloned()).collect();
+    let (mut sound, mut wrong): (Option<Chain>, Option<Chain>) = (None, None);
+    // A wrong neighbour leaves a plan unjudged, so it gets a second turn in a chain that is sound.
+    let turns = || {
+        choices
+            .iter()
+            .enumerate()
+            .rev()
+            .flat_map(|(step, packs)| packs.iter().map(move |pack| (step, pack)))
+    };
+    for (is_second, (step, pack)) in
+        turns().map(|turn| (false, turn)).chain(turns().map(|turn| (true, turn)))
+    {
+        let Some(mut chain) = sound.clone().or(firsts.clone().filter(|_| !is_second)) else {
+            break;
+        };
+        if lesson.sheet.row(pack.plan(), |row| row.outcome) != Outcome::Built {
+            continue;
         }
+        chain[step] = pack.clone();
+        let unproven = if sound.is_some() { &chain[step..=step] } else { &chain };
+        match watch
+            .attempt(&lesson.sheet, pack.plan().tag(), || check(&chain, unproven, &bench))?
+            .flatten()
+        {
+            Some(true) => sound.get_or_insert(chain),
+            Some(false) => wrong.get_or_insert(chain),
+            None => continue,
+        };
     }
-    anyhow::ensure!(checked > 0, Stop::NoPlan("no plan could be executed".into()));
-    if let Some(wrong) = around.filter(|_| sound.is_none() && bench.dump.is_some()) {
+    anyhow::ensure!(
+        sound.is_some() || wrong.is_some(),
+        Stop::NoPlan("no plan could be executed".into())
+    );
+    if let Some(wrong) =
+        wrong.filter(|_| bench.dump.is_some() && (sound.is_none() || scope.only.is_some()))
+    {
         bench.check([wrong], |chain| execute(chain, &bench))?;
     }
     Ok(sound.map(|chain| (bench, chain)))
 }
 
-fn plan(
-    graph: &GraphBuilder,
-    only: Option<&Engine>,
-    lesson: &Lesson,
-    watch: &Watch,
-) -> Result<Vec<Plan>> {
+fn plan(graph: &GraphBuilder, scope: &Scope, lesson: &Lesson, watch: &Watch) -> Result<Vec<Plan>> {
     let (graph, filter) = (graph.build(lesson.target())?, lesson.filter());
     let mut configs = graph.heuristics(&Heuristic::ALL)?;
-    if let Some(engine) = only {
+    if let Some(engine) = &scope.only {
         if engine.operations != graph.tag() {
             return lesson.record(&graph, filter.build_first(&configs));
         }
         configs.retain(|config| config.tag().engine == engine.index);
     }
-    let watched = |config: &EngineConfig| {
-        watch.attempt(&lesson.sheet, config.tag(), || Ok(filter.build(config)))
-    };
-    let built = match watch.has_parent() {
-        true => Candidates(configs.iter().map(watched).flatten_ok().try_collect()?),
-        false => filter.build_on_threads(&configs, rayon::current_num_threads())?,
-    };
+    let mut seen = HashMap::<u32, u16>::new();
+    configs.retain(|config| {
+        let count = seen.entry(config.tag().engine).or_default();
+        *count += u16::from(config.notes().compiles_at_run_time());
+        scope.compile_limit.is_none_or(|limit| *count <= limit)
+    });
+    let is_sparing =
+        || scope.avoids_compiling || scope.until.is_some_and(|end| SystemTime::now() > end);
+    if !watch.has_parent() && !is_sparing() {
+        return lesson
+            .record(&graph, filter.build_on_threads(&configs, rayon::current_num_threads())?);
+    }
+    let mut built = Candidates::default();
+    for config in &configs {
+        if !(config.notes().compiles_at_run_time()
+            && built.first_accepted().is_some()
+            && is_sparing())
+        {
+            built
+                .0
+                .extend(watch.attempt(&lesson.sheet, config.tag(), || Ok(filter.build(config)))?);
+        }
+    }
     lesson.record(&graph, built)
 }
 
 /// Whether a chain is right, and repeats its bits unless it need not. `None` if cuDNN did not execute it.
-fn check(chain: &Chain, bench: &Bench) -> Result<Option<bool>> {
+fn check(chain: &Chain, unproven: &[VariantPack], bench: &Bench) -> Result<Option<bool>> {
     let run = || execute(chain, bench);
     let job = bench.rig.job(chain, &run)?;
     let verdict = bench::check_job(bench, chain, &job)?;
@@ -96,9 +141,16 @@ fn check(chain: &Chain, bench: &Bench) -> Result<Option<bool>> {
     if verdict != Some(true) || may_vary || bench.rig.repeats(&job.names(), 3, &run)? {
         return Ok(verdict);
     }
+    // The fault is the first plan's whose own outputs vary. A race may not show a second time.
+    let varies = |pack: &&VariantPack| {
+        let own = bench.rig.job(std::slice::from_ref(*pack), &run);
+        own.and_then(|own| bench.rig.repeats(&own.names(), 8, &run)).is_ok_and(|repeats| !repeats)
+    };
     let reason = "it has no NONDETERMINISTIC note, and its bits differ between runs";
-    for pack in chain {
-        bench.sheet.row(pack.plan(), |row| row.conclude(Outcome::Incorrect, Some(reason.into())));
+    if let Some(plan) = chain.iter().find(varies).or(unproven.last()).map(VariantPack::plan) {
+        let is_wrong = |found: &defects::Match| found.defect.symptom == defects::Symptom::Wrong;
+        let defect = defects::matching(plan.graph(), plan.tag()).filter(is_wrong);
+        bench.sheet.set_verdict(plan, &Verdict::of_fault(Some(reason.into())), defect);
     }
     Ok(Some(false))
 }

@@ -46,7 +46,8 @@ pub struct Defect {
     pub remedy: &'static str,
     /// Where it was reproduced.
     pub seen: &'static [Sighting],
-    /// The smallest problem that shows it, as flags of `cudnn_stress`. None is given that would hang.
+    /// The smallest problem that shows it, as flags of `cudnn_stress`. One that would hang, or
+    /// show only by chance, is not given.
     pub reproducer: Option<&'static str>,
     pub(super) condition: fn(&GraphBuilder, &PlanTag) -> bool,
 }
@@ -85,8 +86,9 @@ impl Defect {
         cudnn: Version,
         arch: u32,
     ) -> Option<Match> {
-        let is_seen = self.seen.iter().any(|seen| (seen.cudnn, seen.arch) == (cudnn, arch));
-        let has_engine = self.seen.iter().any(|seen| seen.engines.contains(&tag.engine));
+        let mut on_engine = self.seen.iter().filter(|seen| seen.engines.contains(&tag.engine));
+        let has_engine = on_engine.clone().next().is_some();
+        let is_seen = on_engine.any(|seen| (seen.cudnn, seen.arch) == (cudnn, arch));
         (has_engine && (self.condition)(graph, tag)).then_some(Match {
             defect: self,
             is_seen,

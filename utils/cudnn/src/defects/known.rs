@@ -1,7 +1,7 @@
 //! The list. An entry needs a reproduction on a GPU, and a wrong result a second reference too.
 
 use super::defect::{Defect, Sighting, Symptom};
-use crate::{GraphBuilder, KnobType, Layout, PlanTag, Version};
+use crate::{GraphBuilder, KnobType, PlanTag, TensorInfo, Version};
 
 const fn hopper(cudnn: u32, engines: &'static [u32]) -> Sighting {
     Sighting { cudnn: Version(cudnn), arch: 90, engines }
@@ -25,7 +25,7 @@ pub static KNOWN: &[Defect] = &[
         symptom: Symptom::Wrong,
         description: "A convolution's data gradient is wrong on the FFT engine when an axis is padded differently at its two ends.",
         remedy: "Write the padding into the input, and pad both ends alike.",
-        seen: &[hopper(91900, &[50])],
+        seen: &[hopper(91400, &[50]), hopper(91900, &[50])],
         reproducer: Some(
             "--op dgrad --input 16,16,17,39 --filter 32,4,2,2 --post-pad 1 --dtype f32 --layout nhwc",
         ),
@@ -54,23 +54,43 @@ pub static KNOWN: &[Defect] = &[
         symptom: Symptom::Wrong,
         description: "A graph of pointwise operations alone, on three axes with a broadcast bias, writes only its first batch entry.",
         remedy: "Fuse the operations into the product before them, or fold the batch into the rows.",
-        seen: &[hopper(91400, &[0]), hopper(91900, &[0])],
+        seen: &[hopper(91400, &[1]), hopper(91900, &[1])],
         reproducer: Some(
             "--family matmul --batch 2 --m 8 --n 8 --k 8 --epilogue bias --dtype f32 --unfused",
         ),
         condition: |graph, _| graph.is_pointwise() && broadcasts_over_batch(graph),
     },
     Defect {
-        id: "instance-norm-channels-last",
+        id: "instance-norm-dscale",
         symptom: Symptom::Wrong,
-        description: "An instance norm's backward pass gives a wrong gradient for the scale when its channels lie last.",
-        remedy: "Lay the tensors out channels first.",
+        description: "An instance norm's backward pass gives a wrong gradient for the scale, and another on each run.",
+        remedy: "Lay the tensors out channels first, where the heuristics put a sound engine ahead of this one.",
         seen: &[hopper(91400, &[0]), hopper(91900, &[0])],
         reproducer: Some("--family norm --kind instance --input 8,64,28,28 --layout nhwc"),
+        condition: |graph, _| graph.inputs_of("NormBwd", "INSTANCE_NORM").is_some(),
+    },
+    Defect {
+        id: "layer-norm-backward-early",
+        symptom: Symptom::NaN,
+        description: "On a busy GPU, a layer norm's backward pass can start before the forward pass just ahead of it has written some rows' statistics.",
+        remedy: "Queue other work between the two passes, as a real model does.",
+        seen: &[hopper(91400, &[5])],
+        reproducer: None,
+        condition: |graph, _| graph.inputs_of("NormBwd", "LAYER_NORM").is_some(),
+    },
+    Defect {
+        id: "max-pooling-writes-f32",
+        symptom: Symptom::Wrong,
+        description: "Max pooling of a 16-bit type, with no indices, writes its result as f32. That is wrong, and overruns the output.",
+        remedy: "Ask for the indices too.",
+        seen: &[hopper(91900, &[3])],
+        reproducer: Some(
+            "--family pooling --kind max --input 1,1,1,1 --window 1 --dtype bf16 --op forward",
+        ),
         condition: |graph, _| {
-            graph
-                .inputs_of("NormBwd", "INSTANCE_NORM")
-                .is_some_and(|inputs| inputs[0].spec.layout() == Layout::ChannelsLast)
+            let is_narrow = |inputs: Vec<&TensorInfo>| inputs[0].spec.dtype().bytes() == 2;
+            graph.tensors().len() == 2
+                && graph.inputs_of("ResampleFwd", "Max").is_some_and(is_narrow)
         },
     },
     Defect {
@@ -78,7 +98,7 @@ pub static KNOWN: &[Defect] = &[
         symptom: Symptom::NaN,
         description: "Attention's dQ is NaN when the number of keys is 64 past a multiple of 128, and all of a query's scores are far below zero.",
         remedy: "Pad the keys to a multiple of 128, and give their true lengths.",
-        seen: &[hopper(91900, &[5])],
+        seen: &[hopper(91400, &[1, 2]), hopper(91900, &[6])],
         reproducer: Some("--family attention --op backward --batch 1 --heads 1 --seq-len 704"),
         condition: |graph, _| backward_scores(graph).is_some_and(|[_, keys]| keys % 128 == 64),
     },
@@ -87,7 +107,7 @@ pub static KNOWN: &[Defect] = &[
         symptom: Symptom::NaN,
         description: "Attention's dK and dV are NaN when there is one query, and all its scores are far below zero.",
         remedy: "Pad the queries to more than one.",
-        seen: &[hopper(91900, &[5])],
+        seen: &[hopper(91400, &[1, 2]), hopper(91900, &[6, 7])],
         reproducer: Some(
             "--family attention --op backward --batch 1 --heads 2 --seq-len 1 --kv-len 128",
         ),

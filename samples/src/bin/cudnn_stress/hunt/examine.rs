@@ -1,5 +1,7 @@
 //! What becomes of one problem: the worker's part, and how the parent reads it.
 
+use std::time::SystemTime;
+
 use anyhow::Result;
 use common::check::checker::{Checker, Source};
 use common::lesson::Stop;
@@ -12,7 +14,7 @@ use cudnn::Target;
 use serde::{Deserialize, Serialize};
 
 use super::draw::Probe;
-use crate::sweep::{self, Engine};
+use crate::sweep::{self, Engine, Scope};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Examined {
@@ -84,11 +86,19 @@ impl Examined {
 }
 
 /// The worker's part.
-pub fn in_worker(probe: Probe, flags: &Flags, target: &Target, watch: &Watch) -> Result<Examined> {
+pub fn in_worker(
+    (probe, until): (Probe, Option<SystemTime>),
+    compile_limit: Option<u16>,
+    flags: &Flags,
+    target: &Target,
+    watch: &Watch,
+) -> Result<Examined> {
     let (workload, _) = probe.task.read()?;
     let checker = Checker::new(workload.clone(), Source { fill: probe.fill, ..flags.source() });
     let lesson = lesson::start("", flags.clone(), flags.filter()?, target.clone(), checker.into());
-    let stopped = match sweep::sweep(&workload.graphs(), probe.only.as_ref(), &lesson, watch) {
+    let scope =
+        Scope { only: probe.only, compile_limit, avoids_compiling: flags.avoid_compiling, until };
+    let stopped = match sweep::sweep(&workload.graphs(), &scope, &lesson, watch) {
         // The GPU's context is lost, so this process ends with the plan still named.
         Err(error) if matches!(error.downcast_ref(), Some(Stop::Recorded)) => {
             anyhow::bail!(
@@ -101,8 +111,12 @@ pub fn in_worker(probe: Probe, flags: &Flags, target: &Target, watch: &Watch) ->
 }
 
 /// The parent's part. The inner error says why the hunt cannot go on.
-pub fn ask(worker: &mut Worker, probe: &Probe) -> Result<Result<Examined, (Status, String)>> {
-    let (answer, crashes) = worker.ask(probe, drop)?;
+pub fn ask(
+    worker: &mut Worker,
+    probe: &Probe,
+    until: SystemTime,
+) -> Result<Result<Examined, (Status, String)>> {
+    let (answer, crashes) = worker.ask(&(probe, probe.only.is_none().then_some(until)), drop)?;
     let mut examined = match answer {
         Answer::Finished(examined) => examined,
         Answer::GivenUp(how) => Examined {

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use clap::{Args as _, CommandFactory, FromArgMatches};
@@ -65,8 +65,8 @@ pub fn main() -> ExitCode {
 fn run(tally: &Mutex<Tally>) -> Result<()> {
     let matches = entry::parse(env!("CARGO_BIN_NAME"), Flags::augment_args(Args::command()))?;
     let (args, flags) = (Args::from_arg_matches(&matches)?, Flags::from_arg_matches(&matches)?);
-    worker::serve_if_worker(&flags, |probe, target, watch| {
-        examine::in_worker(probe, &flags, target, watch)
+    worker::serve_if_worker(&flags, |question, target, watch| {
+        examine::in_worker(question, args.compile_limit, &flags, target, watch)
     });
     require!(
         flags.device != Device::Host,
@@ -80,6 +80,7 @@ fn run(tally: &Mutex<Tally>) -> Result<()> {
 
     let (started, length, next) =
         (Instant::now(), args.hunt.unwrap_or_default(), AtomicU64::new(0));
+    let until = SystemTime::now() + length;
     let share = || -> Result<()> {
         let mut command = Worker::own_command()?;
         // The workers already fill the cores.
@@ -92,7 +93,7 @@ fn run(tally: &Mutex<Tally>) -> Result<()> {
         let problems =
             numbers.map(|number| (number, draw::problem(families, flags.fill, flags.seed, number)));
         let mut examine = |probe: &Probe| {
-            let examined = match examine::ask(&mut worker, probe)? {
+            let examined = match examine::ask(&mut worker, probe, until)? {
                 Ok(examined) => examined,
                 Err(stopped) => {
                     tally.lock().unwrap().stopped = Some(stopped);

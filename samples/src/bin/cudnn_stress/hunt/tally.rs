@@ -125,9 +125,13 @@ impl Tally {
             (cudnn::Version(cudnn_version.unwrap_or(0)), device.unwrap_or_default());
         let place = if self.is_on_gpu() { "on" } else { "planning without a GPU for" };
         for finding in &mut self.failures {
-            let Probe { task, fill, .. } = &finding.smallest;
+            let Probe { task, fill, only } = &finding.smallest;
+            let engine = only
+                .iter()
+                .map(|engine| format!(" --engine {}_eng{}", engine.operations, engine.index))
+                .join("");
             let words = format!(
-                "cudnn_stress --family {} {} --fill {fill} --cudnn",
+                "cudnn_stress --family {} {} --fill {fill}{engine} --cudnn",
                 task.family, task.flags
             );
             finding.command = shell_line(
