@@ -111,12 +111,12 @@ fn a_dropped_term_is_caught() {
             let outweighs = |(faulty, right): &(Tensors, Tensors)| {
                 checker.tensors.iter().filter_map(|output| Some((output.name, output.output?))).any(
                     |(name, accuracy)| {
-                        let noise = 24.0 * accuracy.intermediate_error * rms(&right[name]);
+                        let noise = 8.0 * accuracy.intermediate_error * rms(&right[name]);
                         faulty[name].iter().zip(&right[name]).any(|(a, b)| (a - b).abs() > noise)
                     },
                 )
             };
-            results.iter().all(|(faulty, right)| faulty != right) && results.iter().any(outweighs)
+            results.iter().all(outweighs)
         };
         let is_a_term = |at: usize| {
             let is_sizeable = |values: &Vec<f64>| values[at].abs() >= rms(values) / 2.0;

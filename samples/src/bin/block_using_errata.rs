@@ -1,17 +1,21 @@
 //! Errata: a JSON block list that keeps a known-bad plan from running, with no change to the program.
 //!
 //! A rule blocks a plan when every field that it has matches. The demonstration aims rules at a plan
-//! that cuDNN offers here, each beside a near miss, and then runs the next plan instead.
+//! that cuDNN offers here, each beside a near miss, and then runs the next plan instead. Last, it keeps
+//! a real defect of cuDNN's from running.
 
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use common::lesson::{Lesson, Sample, say, table};
+use common::lesson::{Family, Lesson, Sample, say, table};
 use common::ops::conv::Problem;
 use cudnn::errata::{Errata, Rule, Subject};
-use cudnn::{Graph, Heuristic, PlanTag};
+use cudnn::{EngineConfig, Graph, Heuristic, PlanFilter, PlanTag, defects};
 use serde_json::{Value, json};
+
+/// A weight gradient under TensorFlow's SAME padding, which adds one row and one column at the end.
+const SAME_PADDING: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pad 1 --stride 2 --dtype f32 --layout nchw";
 
 /// Block plans with errata rules. With --errata, apply that file in place of the demonstration.
 #[derive(Parser)]
@@ -34,8 +38,9 @@ fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
 
     // The rules from --errata are already in this filter.
-    let mut filter = lesson.filter().clone();
-    if lesson.flags().errata_files().is_empty() {
+    let (mut filter, is_demonstration) =
+        (lesson.filter().clone(), lesson.flags().errata_files().is_empty());
+    if is_demonstration {
         let candidates = filter.build_all(&configs);
         lesson.record(&graph, candidates.clone())?;
         let accepted = candidates.0.iter().filter(|candidate| candidate.is_accepted());
@@ -52,18 +57,48 @@ fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
         filter = filter.with_errata(errata);
     }
 
+    run_first_allowed(&graph, &configs, &filter, lesson)?;
+    if is_demonstration {
+        let uneven = Problem::parse(SAME_PADDING)?;
+        lesson.compare("a real defect", &uneven, |lesson| block_the_defect(&uneven, lesson))?;
+    }
+    Ok(())
+}
+
+fn run_first_allowed(
+    graph: &Graph,
+    configs: &[EngineConfig],
+    filter: &PlanFilter,
+    lesson: &Lesson,
+) -> Result<()> {
     // Rules are tested before a config is built, so a blocked plan costs nothing.
-    let candidates = filter.build_all(&configs);
+    let candidates = filter.build_all(configs);
     for candidate in &candidates.0 {
         if let Err(why @ cudnn::Rejection::Blocked(_)) = &candidate.plan {
             say!("errata   {} is {why}", candidate.tag);
         }
     }
-    let plans = lesson.record(&graph, candidates)?;
+    let plans = lesson.record(graph, candidates)?;
     let Some(bench) = lesson.bench()? else { return Ok(()) };
     let packs = bench.check(bench.bind_all(&plans[..1])?, |pack| pack.execute(bench.handle()))?;
-    bench.time(&packs[0])?;
-    Ok(())
+    bench.time(&packs[0]).map(drop)
+}
+
+/// `PlanFilter::avoid_defects` does this for every known defect, with no rules.
+fn block_the_defect(problem: &Problem, lesson: &Lesson) -> Result<()> {
+    let defect = defects::by_id("wgrad-uneven-padding").context("the defect is not listed")?;
+    say!("\n{} That is so in {}.", defect.description, defect.places());
+    // With the padding in the rule, these engines still serve the problems that they get right.
+    let rule = |engine| json!({"rule_id": defect.id, "operation": "ConvBwdFilter", "engine": engine, "pad": problem.pad, "post_pad": problem.post_pad});
+    let rules: Vec<Value> = defect.engines().into_iter().map(rule).collect();
+    say!("One rule for each of its engines, such as {}", rules[0]);
+    let errata = Errata::from_json(&json!({"version": 1, "rules": rules}).to_string())?;
+    let graph = problem.graph().build(lesson.target())?;
+    let (configs, filter) = (
+        graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?,
+        lesson.filter().clone().avoid_compiling(),
+    );
+    run_first_allowed(&graph, &configs, &filter.with_errata(errata), lesson)
 }
 
 fn demonstrate(graph: &Graph, tag: &PlanTag) -> Result<()> {

@@ -5,12 +5,15 @@
 
 mod bad_input;
 mod course;
+mod defects;
 mod doctor;
 mod environments;
+mod fleet;
 mod layout;
 mod lessons;
 mod nothing_lost;
 mod on_gpu;
+mod pastes;
 mod plan_cache;
 mod profile;
 mod released;

@@ -188,7 +188,7 @@ fn an_exclusive_gpu_gets_one_process_at_a_time() {
 }
 
 #[test]
-fn the_lesson_with_two_processes_has_the_gpu_to_itself() {
+fn the_lesson_with_two_processes_has_a_small_gpu_to_itself() {
     Machine::new(1).assert_never_together(["run_dp4a", "run_serialized_plan"]);
 }
 
@@ -270,4 +270,108 @@ fn the_real_samples_plan_on_a_profile() {
     run("cudnn_smoke --device h100 --level full --only run_from,load,sweep-wgrad,reported")
         .is("planned")
         .because("No GPU was tested");
+}
+
+#[test]
+fn a_report_is_left_under_slurms_node_name_however_the_run_ends() {
+    let machine = Machine::new(1);
+    for (body, flags, status) in
+        [(PASS, "", "passed"), ("exit 9", "", "failed"), (PASS, "--jobs 0", "invalid")]
+    {
+        machine.child("run_dp4a", body);
+        let mut smoke = machine.0.command(&format!("cudnn_smoke --bin-dir bin --only run_dp4a --report-dir new/reports --prometheus m.prom {flags}"));
+        let ran = Run::of(smoke.env("SLURMD_NODENAME", "gpu017")).is(status);
+        assert_eq!(
+            serde_json::from_str::<Value>(&machine.0.read("new/reports/gpu017.json")).unwrap(),
+            ran.json
+        );
+        assert!(
+            machine
+                .0
+                .read("m.prom")
+                .contains(&format!("\ncudnn_smoke_passed {}\n", u8::from(status == "passed")))
+        );
+    }
+}
+
+#[test]
+fn each_expectation_fails_on_a_difference() {
+    let machine = Machine::with(2, |checkup| {
+        too_old_for_b2b(checkup);
+        checkup["driver"] = json!({"version": "580.95.05"});
+        for gpu in checkup["gpus"].as_array_mut().unwrap() {
+            gpu["name"] = "NVIDIA H100 80GB HBM3".into();
+        }
+    });
+    for (flag, right, wrong) in [
+        ("model", ["h100", "'H100 80GB'"], "H10"),
+        ("driver", ["580", "580.95.05"], "58"),
+        ("cudnn", ["9.19", "91900"], "9.1"),
+    ] {
+        let expect = |value| machine.smoke(&format!("--only run_dp4a --expect-{flag} {value}"));
+        right.into_iter().for_each(|value| drop(expect(value).is("passed")));
+        expect(wrong).is("failed").because(&format!("--expect-{flag} is {wrong}"));
+    }
+}
+
+#[test]
+fn a_slow_gpu_fails_against_its_neighbours_or_the_baseline_only_when_asked() {
+    let machine = Machine::new(3);
+    machine.0.write("before.json", machine.smoke("--only load").json.to_string());
+    machine.child(
+        "cudnn_stress",
+        &format!("case \"$*\" in *'--device 2'*) report passed passed 13 0;; esac; {PASS}"),
+    );
+    machine.smoke("--only load --max-slowdown 40").is("passed");
+    assert_eq!(
+        machine.smoke("--only load --max-slowdown 10").is("failed").column("faults", "gpu"),
+        [2]
+    );
+    machine.child("cudnn_stress", "report passed passed 13 0");
+    machine.smoke("--only load --baseline before.json").is("passed");
+    machine.smoke("--only load --baseline before.json --max-slowdown 10").is("failed");
+}
+
+#[test]
+fn an_uncorrected_ecc_error_fails_the_run_only_if_it_came_during_it() {
+    let machine =
+        Machine::with(1, |checkup| checkup["gpus"][0]["health"] = json!({"ecc_uncorrected": 3}));
+    for (after, status) in [(3, "passed"), (4, "failed")] {
+        let health = json!({"health": {"under_load": true, "ecc_uncorrected": after}});
+        let report =
+            json!({"status": "passed", "verified": 1, "provider": "cudnn", "details": health});
+        machine.child("cudnn_stress", &format!("echo '{report}'"));
+        assert_eq!(
+            machine.smoke("--only load").is(status).json["gpus"][0]["health"]["ecc_uncorrected"],
+            after
+        );
+    }
+}
+
+#[test]
+fn a_known_defect_fails_no_machine_and_a_baseline_shows_its_coming_and_going() {
+    let (machine, id) = (Machine::new(1), "wgrad-uneven-padding");
+    let smoke = |more: &str| machine.smoke(&format!("--level full --only defect-{id} {more}"));
+    let showing = |defect: Option<&str>| {
+        let plans = json!([{"tag": "ConvBwdFilter_eng20", "outcome": "incorrect", "defect": defect}, {"tag": "ConvBwdFilter_eng2", "outcome": "passed"}]);
+        let report = json!({"status": "failed", "verified": 1, "provider": "cudnn", "only_known_defects": true, "plans": plans});
+        machine.child("cudnn_stress", &format!("echo '{report}'; exit 1"));
+    };
+    let absent = smoke("").is("passed");
+    assert_eq!(absent.json["defects"], json!([{"id": id, "status": "absent"}]));
+    machine.0.write("absent.json", absent.json.to_string());
+    showing(Some(id));
+    let present = smoke("--baseline absent.json").is("passed");
+    assert_eq!(
+        (&present.json["defects"][0]["status"], &present.json["baseline"]["new_defects"]),
+        (&json!("present"), &json!([id]))
+    );
+    machine.0.write("present.json", present.json.to_string());
+    showing(None);
+    smoke("").is("failed");
+    machine.child("cudnn_stress", PASS);
+    assert_eq!(
+        smoke("--baseline present.json").is("passed").json["baseline"]["fixed_defects"],
+        json!([id])
+    );
 }

@@ -1,0 +1,145 @@
+//! Known defects, and the hunt for more.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use cudnn::defects::{Defect, KNOWN};
+use itertools::Itertools;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::{Run, Sandbox, in_parallel, root, run};
+
+const UNEVEN: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pad 1 --stride 2 --dtype f32 --layout nchw";
+
+fn entry(defect: &Defect) -> String {
+    let places = defect.seen.iter().map(|seen| {
+        let engines = match seen.engines {
+            [] => String::new(),
+            [one] => format!(", engine {one}"),
+            many => format!(", engines {}", many.iter().join(", ")),
+        };
+        format!("cuDNN {} on sm_{}{engines}", seen.cudnn, seen.arch)
+    });
+    let command = defect
+        .reproducer
+        .map_or(String::new(), |flags| format!("\n```sh\ncudnn_stress {flags}\n```\n"));
+    format!(
+        "\n### {}\n\n{}\n{}\n\nSeen with {}.\n{command}",
+        defect.id,
+        defect.description,
+        defect.remedy,
+        places.format("; ")
+    )
+}
+
+#[test]
+fn the_page_lists_the_defects_as_the_data_has_them() {
+    let (file, heading) = (root().join("docs/defects.md"), "## The list\n");
+    let page = std::fs::read_to_string(&file).unwrap();
+    let expected = format!(
+        "{}{heading}{}",
+        page.split_once(heading).unwrap().0,
+        KNOWN.iter().map(entry).join("")
+    );
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(file, &expected).unwrap();
+    }
+    assert!(page == expected, "docs/defects.md is out of date: run this test with UPDATE_DOCS=1");
+}
+
+#[test]
+fn every_reproducer_is_a_valid_problem_and_a_task_of_the_full_level() {
+    let tasks = run("cudnn_smoke --list --level full --only defect");
+    for defect in KNOWN {
+        assert_eq!(
+            tasks.list("samples").contains(&format!("defect-{}", defect.id).into()),
+            defect.reproducer.is_some()
+        );
+        defect
+            .reproducer
+            .map(|flags| run(&format!("cudnn_stress {flags} --device host")).is("host_only"));
+    }
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn with_other_wheels_each_reproducer_meets_its_own_condition() {
+    let older = crate::support::folder_in("CUDNN_TEST_OLDER");
+    in_parallel(
+        KNOWN.iter().filter_map(|defect| Some((defect.id, defect.reproducer?))),
+        |(id, flags)| {
+            let ran = run(&format!(
+                "cudnn_stress {flags} --device h100 --avoid-defects --cudnn {older:?}"
+            ));
+            assert!(
+                ran.column("plans", "defect").iter().any(|defect| *defect == id),
+                "{id}\n{}",
+                ran.stderr
+            );
+        },
+    );
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn avoiding_defects_blocks_only_their_plans_and_says_whether_this_version_was_seen() {
+    let blocked = |flags: &str| {
+        let ran = run(&format!("run_from_heuristics {UNEVEN} --device h100 --no-cache {flags}"))
+            .is("planned");
+        ran.list("plans").iter().filter(|plan| plan["outcome"] == "blocked").cloned().collect_vec()
+    };
+    assert!(blocked("").is_empty() && blocked("--avoid-defects --pad 1").is_empty());
+    let plans = blocked("--avoid-defects");
+    assert!(plans.iter().any(|plan| plan["engine"] == 20));
+    for plan in plans {
+        assert_eq!(plan["defect"], "wgrad-uneven-padding");
+        assert!(
+            plan["reason"].as_str().unwrap().contains("seen with cuDNN 9.14.0 and 9.19.0 on sm_90")
+        );
+    }
+    let elsewhere =
+        run(&format!("run_from_heuristics {UNEVEN} --device a100 --no-cache --avoid-defects"));
+    assert!(elsewhere.json["plans"].to_string().contains("neither seen nor ruled out"));
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_hunt_on_a_profile_only_plans_and_its_seed_fixes_the_problems() {
+    let hunt = |seed| {
+        let ran = run(&format!("cudnn_stress --hunt 3s --jobs 1 --device h100 --seed {seed}"))
+            .is("planned");
+        assert!(ran.json["checked_plans"] == 0 && ran.json["plans"].as_u64() > Some(0));
+        ran.list("drawn")[0].clone()
+    };
+    assert!(hunt(5) == hunt(5) && hunt(5) != hunt(6));
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn an_interrupted_hunt_keeps_what_it_has() {
+    let sandbox = Sandbox::new();
+    let mut hunt = sandbox.command("cudnn_stress --hunt 10m --jobs 1 --device h100 --json");
+    let mut running = hunt.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut progress = BufReader::new(running.stderr.take().unwrap()).lines();
+    progress
+        .by_ref()
+        .map(Result::unwrap)
+        .find(|line| line.contains(" planned") && !line.contains("] 0 problems"))
+        .unwrap();
+    kill_process(Pid::from_child(&running), Signal::INT).unwrap();
+    let ran = Run::from_output("Ctrl-C".into(), running.wait_with_output().unwrap());
+    assert!(!ran.is("unavailable").because("interrupted after").list("drawn").is_empty());
+}
+
+#[test]
+fn bad_hunts_are_refused() {
+    for (flags, words) in [
+        ("--hunt 0", "no time"),
+        ("--hunt 1s --device host", "no plans to hunt"),
+        ("--hunt 1s --family rnn", "rnn"),
+        ("--family all", "needs --hunt"),
+        ("--engine Matmul_eng1 --device host", "ConvFwd_eng"),
+    ] {
+        run(&format!("cudnn_stress {flags}")).is("invalid").because(words);
+    }
+}
