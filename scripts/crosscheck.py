@@ -78,6 +78,13 @@ def causal(x: Tensor, w: Tensor) -> Tensor:
     return functional.conv1d(functional.pad(x, (w.shape[-1] - 1, 0)), w[:, None], groups=w.shape[0])
 
 
+def streamed(problem: Json, data: Tensors, given: Tensors) -> Tensors:
+    ends = torch.tensor(problem["lengths"]) + problem["steps"]
+    is_token = torch.arange(data["x"].shape[-1]) < ends[:, None, None]
+    y = functional.silu(causal(data["x"], data["w"]) + data["b"][:, None]) * is_token
+    return {"y": y} | (gradients(y, data["dy"], given) if "dy" in data else {})
+
+
 def expected(problem: Json, data: Tensors) -> Tensors:
     def inputs(*names: str) -> Tensors:
         return {name: data[name].requires_grad_() for name in names}
@@ -89,6 +96,8 @@ def expected(problem: Json, data: Tensors) -> Tensors:
         p = [causal(data["x"][:, :, i], data["w_proj"][:, i]) for i in range(3)]
         y = causal(p[1] * p[2], data["w_mixer"]) + data["skip"][:, None] * p[1] * p[2]
         return {"y": y, "y_gated": y * p[0]} | gradients(y * p[0], data["dy"], given)
+    if "steps" in problem:
+        return streamed(problem, data, inputs("x", "w", "b"))
     if "width" in problem:
         given = inputs("x", "w", "b")
         y = ACTIVATIONS[problem["activation"]](causal(data["x"], data["w"]) + data["b"][:, None])

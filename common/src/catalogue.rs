@@ -47,6 +47,8 @@ pub enum Habit {
     Caches,
     /// It starts a second process on the same GPU.
     Forks,
+    /// It runs only our own kernels, and so verifies the GPU and nothing of cuDNN.
+    OwnKernels,
     /// Where this much is met, it waits for cuDNN's compiler for half a minute.
     WaitsForCompiler(Least),
 }
@@ -82,6 +84,7 @@ pub const LESSONS: &[Entry] = &[
         habit: Habit::WaitsForCompiler(DIRECT.with_cudnn(92400)),
         ..lesson("run_b2b_causal_conv1d", DIRECT.with_cudnn(92400))
     },
+    Entry { habit: Habit::OwnKernels, ..lesson("run_causal_conv1d_stream", Least::COMPILING) },
     lesson("run_matmul", Least::COMPILING),
     lesson("run_norm", Least::COMPILING.on_arch(80)),
     lesson("run_pooling", Least::COMPILING.on_arch(80)),

@@ -14,7 +14,7 @@
 pub use crate::numbers::activation::Activation;
 pub use crate::numbers::dims::Layout;
 pub use crate::numbers::dtype::DType;
-pub use crate::ops::family::Pass;
+pub use crate::ops::family::{Family, Pass};
 pub use crate::report::output::{bytes, duration, table, timed};
 pub use crate::report::plan_table::{engine_table, short};
 pub use crate::run::bench::Bench;

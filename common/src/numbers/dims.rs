@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::dtype::DType;
 pub use super::sequences::Sequences;
+pub use super::tokens::Tokens;
 use crate::Invalid;
 
 /// Sizes as the flags take them.
@@ -155,6 +156,8 @@ pub struct Storage {
     groups: [u64; 2],
     /// For attention's tensors, this says how they lie, and `layout` does not.
     pub sequences: Option<Sequences>,
+    /// The same, for a stream of tokens.
+    pub tokens: Option<Tokens>,
 }
 
 /// One of the first two dimensions, for converting between logical and padded positions.
@@ -193,11 +196,16 @@ impl Storage {
             padded_dims: dims.to_vec(),
             groups: [1, 1],
             sequences: None,
+            tokens: None,
         }
     }
 
     pub fn of_sequences(self, sequences: Sequences) -> Storage {
         Storage { sequences: Some(sequences), ..self }
+    }
+
+    pub fn of_tokens(self, tokens: Tokens) -> Storage {
+        Storage { tokens: Some(tokens), ..self }
     }
 
     /// Pads dimensions 0 and 1. A size that overflows saturates, and so fails every size limit.
@@ -228,6 +236,10 @@ impl Storage {
             sequences.pack(self.dtype, &self.dims, values, &mut bytes);
             return bytes;
         }
+        if let Some(tokens) = &self.tokens {
+            tokens.pack(self.dtype, &self.dims, values, &mut bytes);
+            return bytes;
+        }
         let elements = bytes.par_chunks_exact_mut(self.dtype.bytes()).with_min_len(1 << 14);
         elements.enumerate().for_each(|(at, element)| {
             let (n, c, pixel) = if self.layout == Layout::Chwn {
@@ -251,6 +263,10 @@ impl Storage {
         let mut values = vec![0.0; self.elements() as usize];
         if let Some(sequences) = &self.sequences {
             sequences.unpack(self.dtype, &self.dims, bytes, &mut values);
+            return values;
+        }
+        if let Some(tokens) = &self.tokens {
+            tokens.unpack(self.dtype, &self.dims, bytes, &mut values);
             return values;
         }
         let planes = values.par_chunks_mut(pixels).with_min_len((1 << 14) / pixels + 1);

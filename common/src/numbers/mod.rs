@@ -6,3 +6,4 @@ pub mod dtype;
 pub mod float;
 pub mod npy;
 mod sequences;
+mod tokens;

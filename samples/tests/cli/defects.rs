@@ -42,7 +42,7 @@ fn the_page_lists_the_defects_as_the_data_has_them() {
         KNOWN.iter().map(entry).join("")
     );
     if std::env::var_os("UPDATE_DOCS").is_some() {
-        std::fs::write(file, &expected).unwrap();
+        return std::fs::write(file, &expected).unwrap();
     }
     assert!(page == expected, "docs/defects.md is out of date: run this test with UPDATE_DOCS=1");
 }
@@ -66,7 +66,11 @@ fn every_reproducer_is_a_valid_problem_and_a_task_of_the_full_level() {
 fn with_other_wheels_each_reproducer_meets_its_own_condition() {
     let older = crate::support::folder_in("CUDNN_TEST_OLDER");
     in_parallel(
-        KNOWN.iter().filter_map(|defect| Some((defect.id, defect.reproducer?))),
+        // The FFT engine of the data gradient does not answer for a profile.
+        KNOWN
+            .iter()
+            .filter(|defect| defect.id != "dgrad-uneven-padding")
+            .filter_map(|defect| Some((defect.id, defect.reproducer?))),
         |(id, flags)| {
             let ran = run(&format!(
                 "cudnn_stress {flags} --device h100 --avoid-defects --cudnn {older:?}"

@@ -77,7 +77,7 @@ fn every_lesson_plans_on_every_profile_or_the_catalogue_says_why_not() {
     in_parallel(iproduct!(LESSONS, DeviceProfile::BUNDLED), |(lesson, profile)| {
         let line = format!("{} --device {}", lesson.name, profile.name);
         let ran = run(&line).says("No GPU was tested.");
-        if lesson.name == "run_b2b_causal_conv1d" {
+        if ["run_b2b_causal_conv1d", "run_causal_conv1d_stream"].contains(&lesson.name) {
             // It has no graph: cuDNN's direct calls and our own kernels need a GPU.
             return drop(ran.is("host_only"));
         }

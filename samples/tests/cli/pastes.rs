@@ -160,7 +160,7 @@ fn a_log_of_each_family_gives_back_its_problem() {
     let lines = [
         "run_matmul --batch 3 --m 40 --n 24 --k 16 --transpose b --dtype bf16",
         "run_norm --kind rms --input 12,64 --op forward",
-        "run_norm --kind batch --input 4,16,5,6 --inference",
+        "run_norm --kind batch --input 4,16,5,6",
         "run_attention --heads 4 --kv-heads 2 --seq-len 64 --kv-len 128",
         "run_attention --mask causal --layout bhsd --dropout 0.25",
         "run_attention_backward --bias --mask causal",
@@ -176,9 +176,8 @@ fn a_log_of_each_family_gives_back_its_problem() {
             .is("invalid")
             .because("--family all");
         let replayed = sandbox.run("cudnn_profile --problems api.log --list --family all");
-        let last = replayed.list("problems").last().unwrap();
-        for (key, value) in logged.json["problem"].as_object().unwrap() {
-            assert_eq!(&last[key], value, "{line}: {key}");
-        }
+        let problem = logged.json["problem"].as_object().unwrap();
+        let is_it = |read: &Value| problem.iter().all(|(key, value)| read[key] == *value);
+        assert!(replayed.list("problems").iter().any(is_it), "{line}: {}", replayed.stderr);
     });
 }

@@ -10,8 +10,9 @@
 //! | `columns.cu` | NWH, up to 8 taps |
 //! | `tiles.cu` | both layouts, up to 256 taps |
 //! | `b2b.cu` | the back-to-back block |
+//! | `packed.cu`, `step.cu` | the [`stream`] calls of a server |
 //!
-//! The last two multiply by a banded matrix, zeros included. So there an infinity or NaN also
+//! `tiles.cu` and `b2b.cu` multiply by a banded matrix, zeros included. So there an infinity or NaN also
 //! spoils results up to 23 steps outside the filter's reach, earlier ones among them.
 //!
 //! ```no_run
@@ -32,6 +33,7 @@
 
 mod pass;
 mod schedule;
+pub mod stream;
 
 use std::sync::OnceLock;
 
@@ -55,9 +57,7 @@ pub struct Kernels<Problem> {
 impl<Problem> Kernels<Problem> {
     /// Compiles nothing yet. Give `nvrtc` a cache, and later processes skip the compilation.
     pub fn new(gpu: &Gpu, nvrtc: &Nvrtc, problem: Problem) -> Self {
-        let info = gpu.info();
-        let machine =
-            Machine { arch: info.arch, sm_count: info.sm_count, shared_bytes: info.shared_memory };
+        let machine = Machine::of(gpu);
         let (gpu, nvrtc) = (gpu.clone(), nvrtc.clone());
         Kernels { gpu, nvrtc, problem, machine, deterministic: false, passes: Default::default() }
     }

@@ -1,14 +1,15 @@
 //! Which family of kernels serves a problem, and how its work is cut into blocks.
 
 use causal_conv::{Activation, B2b, Conv1d, Layout, Sizes};
-use gpu::{Error, Launch, Result, Source};
+use gpu::{Error, Gpu, Launch, Result, Source};
 
 const SHARED: &str = include_str!("../kernels/shared.cuh");
+pub(crate) const SLIDER: &str = include_str!("../kernels/slider.cuh");
 const BAND: &str = include_str!("../kernels/band.cuh");
 const STAGING: &str = include_str!("../kernels/staging.cuh");
 
 /// The widest filter that is kept in registers.
-const SHORT: u64 = 8;
+pub(crate) const SHORT: u64 = 8;
 /// The bytes of the widest memory access, and so the alignment that tensors need.
 pub const ALIGNMENT: u64 = 16;
 
@@ -21,6 +22,13 @@ pub struct Machine {
     pub sm_count: u32,
     /// The most shared memory that one block may have.
     pub shared_bytes: u32,
+}
+
+impl Machine {
+    pub(crate) fn of(gpu: &Gpu) -> Machine {
+        let info = gpu.info();
+        Machine { arch: info.arch, sm_count: info.sm_count, shared_bytes: info.shared_memory }
+    }
 }
 
 /// One of a problem's two kernels.
@@ -43,19 +51,20 @@ pub struct Schedule {
 }
 
 /// A family's answer, before the common definitions are added.
-struct Cut {
-    files: &'static [&'static str],
-    defines: Vec<(&'static str, u64)>,
-    access: &'static str,
-    piece: u64,
-    threads: u64,
-    blocks: u64,
+#[derive(Default)]
+pub(crate) struct Cut {
+    pub files: &'static [&'static str],
+    pub defines: Vec<(&'static str, u64)>,
+    pub access: &'static str,
+    pub piece: u64,
+    pub threads: u64,
+    pub blocks: u64,
     /// The occupancy that limits the compiler's use of registers.
-    blocks_per_sm: u64,
-    shared_bytes: u64,
-    per_row: u64,
-    stretch: u64,
-    parts: u64,
+    pub blocks_per_sm: u64,
+    pub shared_bytes: u64,
+    pub per_row: u64,
+    pub stretch: u64,
+    pub parts: u64,
 }
 
 impl Schedule {
@@ -66,7 +75,7 @@ impl Schedule {
         let mut cut = match conv.layout {
             _ if conv.width > SHORT => tiles(conv, is_backward, machine),
             Layout::Ncw => rows(conv),
-            Layout::Nwh => columns(conv, is_backward, machine),
+            Layout::Nwh => columns(conv, is_backward, machine, ALIGNMENT),
         };
         let is_silu = conv.activation == Activation::Silu;
         cut.defines.extend([("WIDTH", conv.width), ("SILU", is_silu.into())]);
@@ -87,7 +96,12 @@ impl Schedule {
 }
 
 impl Cut {
-    fn schedule(mut self, sizes: Sizes, is_backward: bool, machine: Machine) -> Result<Schedule> {
+    pub fn schedule(
+        mut self,
+        sizes: Sizes,
+        is_backward: bool,
+        machine: Machine,
+    ) -> Result<Schedule> {
         let Sizes { batch, dim, seq_len, element } = sizes;
         // The kernels number their warps and stretches in 32 bits.
         if self.parts.max(self.blocks * self.threads / 32).max(batch * self.per_row)
@@ -161,7 +175,8 @@ fn rows(conv: &Conv1d) -> Cut {
     }
 }
 
-fn columns(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
+/// `widest` limits the elements in a piece.
+pub(crate) fn columns(conv: &Conv1d, is_backward: bool, machine: Machine, widest: u64) -> Cut {
     let (Sizes { batch, dim, seq_len, element }, threads) = (conv.sizes, 128);
     // Each channel costs two registers for each tap, and four in the backward pass.
     let (piece, ahead, blocks_per_sm) = match is_backward {
@@ -169,6 +184,7 @@ fn columns(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
         true if conv.width <= 4 => (8 / element.bytes(), 8, 3),
         true => (2, 8, 4),
     };
+    let piece = piece.min(widest);
     let across = dim.div_ceil(piece).next_power_of_two().min(32);
     let (groups, in_block) = (dim.div_ceil(across * piece), threads / across);
 
@@ -183,7 +199,7 @@ fn columns(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
     let per_row = seq_len.div_ceil(stretch);
     let parts = (batch * per_row).div_ceil(in_block);
     Cut {
-        files: &[include_str!("../kernels/columns.cu")],
+        files: &[SLIDER, include_str!("../kernels/columns.cu")],
         defines: vec![("ACROSS", across), ("AHEAD", ahead)],
         access: access(dim, piece, "RAGGED"),
         piece,

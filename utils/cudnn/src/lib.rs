@@ -65,7 +65,7 @@ pub use graph::{
 pub use handle::Handle;
 pub use install::{InstallError, companion_folders, mapped_libraries};
 pub use library::Cudnn;
-pub use loan::{BorrowedPack, Loan, Slice};
+pub use loan::{BorrowedPack, Loan};
 pub use named::{BehaviorNote, KnobType, NumericalNote, Status};
 pub use notes::Notes;
 pub use origin::Origin;

@@ -2,29 +2,13 @@
 
 use std::marker::PhantomData;
 
-use gpu::Buffer;
-use gpu::cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, SyncOnDrop};
+use gpu::cudarc::driver::{CudaStream, SyncOnDrop};
 use gpu::cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
+use gpu::{Buffer, Slice};
 use zerocopy::FromBytes;
 
 use crate::error::require;
 use crate::{Error, Handle, Plan, Result, TensorId, Value, VariantPack};
-
-/// cudarc's own slices and views. Others could claim any address, so the list is closed.
-pub trait Slice<T>: DevicePtr<T> + sealed::Sealed {}
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-macro_rules! slices {
-    ($($slice:ty),*) => {$(
-        impl<T> sealed::Sealed for $slice {}
-        impl<T> Slice<T> for $slice {}
-    )*};
-}
-
-slices!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
 
 trait Borrowed {
     /// The address, once `stream` has waited for other users. Dropping the guard tells later ones.

@@ -247,7 +247,11 @@ pub fn print_rows(lesson: &Lesson) {
         let widths = row.proj_width.iter().chain([&row.width]).join("+");
         [
             format!("{} {widths} {}", row.shape.iter().join("×"), row.dtype),
-            format!("{} {}", row.layout, if row.direction == "forward" { "fwd" } else { "bwd" }),
+            format!(
+                "{} {}",
+                row.layout,
+                row.direction.replace("forward", "fwd").replace("backward", "bwd")
+            ),
             row.provider.to_string(),
             if row.outcome == Outcome::Passed {
                 output::figure(row.time_us)

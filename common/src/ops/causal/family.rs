@@ -11,12 +11,13 @@ use super::back_to_back::BackToBack;
 use super::conv1d::Causal;
 use super::provider::missing_headers;
 use super::sequence::{FAMILY, Sequence};
+use super::streamed::Streamed;
 use crate::device::finding::{Finding, Severity};
 use crate::numbers::activation::Activation;
 use crate::numbers::dims::Layout;
 use crate::numbers::dtype::DType;
 use crate::ops::dice::Dice;
-use crate::ops::family::Family;
+use crate::ops::family::{self, Family};
 use crate::ops::workload::Workload;
 use crate::{Invalid, require};
 
@@ -129,7 +130,10 @@ impl Family for Causal {
             }
             examples.push(Arc::new(BackToBack { sequence, proj_width: 3, mixer_width: 7 }));
         }
-        examples
+        let streams = iproduct!(TYPES, ["--steps 3", "--steps 0 --op backward"]);
+        let streams =
+            streams.map(|(dtype, more)| format!("--lengths 40,40 --dim 16 --dtype {dtype} {more}"));
+        [examples, family::parsed::<Streamed>(streams)].concat()
     }
 
     fn findings(build @ Build { version, .. }: Build) -> Vec<Finding> {

@@ -14,6 +14,16 @@ use crate::ops::workload::{Precision, Scale, Work, Workload};
 const EXACT_BIAS: f64 = 40.0;
 const EXACT_TAPS: u64 = 16;
 
+impl Causal {
+    /// The sums before the bias, and y.
+    pub(super) fn forward(&self, inputs: &Tensors, precision: Precision) -> (Vec<f64>, Vec<f64>) {
+        let (rows, b) = (self.sequence.rows(1, self.width, precision), &inputs["b"]);
+        let sums = rows.convolve(&inputs["x"], &inputs["w"]);
+        let y = rows.map(|at, channel| self.activation.apply(sums[at] + b[channel]));
+        (sums, y)
+    }
+}
+
 impl Workload for Causal {
     fn flags(&self) -> String {
         format!(
@@ -60,9 +70,8 @@ impl Workload for Causal {
 
     fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
         let rows = self.sequence.rows(1, self.width, precision);
-        let [x, w, b, dy] = ["x", "w", "b", "dy"].map(|name| &inputs[name][..]);
-        let sums = rows.convolve(x, w);
-        let y = rows.map(|at, channel| self.activation.apply(sums[at] + b[channel]));
+        let ([x, w, b, dy], (sums, y)) =
+            (["x", "w", "b", "dy"].map(|name| &inputs[name][..]), self.forward(inputs, precision));
         let slope = |t: f64| {
             if self.activation == Activation::Swish {
                 sigmoid(t) * (1.0 + t * sigmoid(-t))

@@ -10,7 +10,8 @@ use common::report::status::Status;
 use gpu::Timing;
 use serde::{Deserialize, Serialize};
 
-use crate::result::{DEFECT, DefectResult, Fault, Presence, TaskResult};
+use crate::result::{DefectResult, Fault, Presence, TaskResult};
+use crate::tasks::DEFECT;
 
 /// A time may be this much longer than its peers' or its baseline's before it is reported.
 pub const SLOWER: f64 = 0.2;

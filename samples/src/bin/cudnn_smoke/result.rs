@@ -9,6 +9,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::tasks::{DEFECT, Task};
+
 /// A report keeps this much of the end of a log.
 const LOG_LINES: usize = 60;
 
@@ -77,9 +79,6 @@ pub struct DefectResult {
     pub status: Presence,
 }
 
-/// How the task that reproduces a defect starts. The defect's id follows.
-pub const DEFECT: &str = "defect-";
-
 /// Each defect that a task looked for, or came upon.
 pub fn defects(results: &[TaskResult]) -> Vec<DefectResult> {
     let sought = results.iter().filter_map(|result| result.sample.strip_prefix(DEFECT));
@@ -133,7 +132,7 @@ impl TaskResult {
 
     /// Believes a child only as far as its report and its exit code bear each other out.
     pub fn judge(
-        sample: &str,
+        task: &Task,
         device: &Device,
         is_required: impl Fn(Option<u32>) -> bool,
         finished: &Finished,
@@ -145,8 +144,11 @@ impl TaskResult {
         let mut outcomes =
             plans().map(|row| row.outcome).chain(report.rows.iter().map(|row| row.outcome));
         let has_fault = outcomes.any(Outcome::is_fault);
-        let is_by_cudnn =
-            report.verified > 0 && !matches!(report.provider.as_deref(), Some("native" | "host"));
+        let is_verified = match report.provider.as_deref() {
+            Some("host") => false,
+            Some("native") if task.tests_cudnn => false,
+            _ => report.verified > 0,
+        };
 
         let (on_gpu, reason) = (matches!(device, Device::Gpu(_)), report.reason.clone());
         let failed = |why: String| (Status::Failed, Some(why));
@@ -157,7 +159,7 @@ impl TaskResult {
             }
             // A known defect says nothing of this machine, so the task's other plans decide.
             Some(Status::Failed) if report.only_known_defects && !report.has_unexplained_plan() => {
-                let status = if is_by_cudnn { Status::Passed } else { Status::Skipped };
+                let status = if is_verified { Status::Passed } else { Status::Skipped };
                 (
                     status,
                     Some(format!(
@@ -177,7 +179,7 @@ impl TaskResult {
             Some(status @ (Status::Planned | Status::HostOnly)) if on_gpu => {
                 failed(format!("it ended as {status}, and did not use the GPU"))
             }
-            Some(Status::Passed) if !on_gpu || !is_by_cudnn => {
+            Some(Status::Passed) if !on_gpu || !is_verified => {
                 failed("it reported passed, with no result that cuDNN computed on a GPU".into())
             }
             Some(status) => (status, reason),
@@ -206,7 +208,7 @@ impl TaskResult {
                 .and_then(|health| Health::deserialize(health).ok()),
             log: matches!(status, Status::Failed | Status::Unavailable)
                 .then(|| lines[lines.len().saturating_sub(LOG_LINES)..].join("\n")),
-            ..TaskResult::without_run(sample, device, status, String::new())
+            ..TaskResult::without_run(&task.name, device, status, String::new())
         }
     }
 

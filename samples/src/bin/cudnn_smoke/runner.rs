@@ -15,8 +15,8 @@ use common::report::status::Status;
 use indicatif::ProgressBar;
 use itertools::Itertools;
 
-use crate::result::{DEFECT, TaskResult};
-use crate::tasks::{Sharing, Task};
+use crate::result::TaskResult;
+use crate::tasks::{DEFECT, Sharing, Task};
 
 /// A new context takes twice its final memory for a moment, so starts are kept this far apart.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -144,7 +144,7 @@ impl Runner<'_> {
                     "the run was interrupted".into(),
                 )
             }
-            Ok(finished) => TaskResult::judge(&task.name, device, is_required, &finished),
+            Ok(finished) => TaskResult::judge(task, device, is_required, &finished),
             Err(error) => TaskResult::without_run(
                 &task.name,
                 device,

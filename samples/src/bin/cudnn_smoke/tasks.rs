@@ -6,8 +6,8 @@ use common::catalogue::{Habit, LESSONS, LOAD, Least};
 use common::ops::family::{Case, Purpose};
 use common::ops::registry::FAMILIES;
 
-use crate::result::DEFECT;
-
+/// How the task that reproduces a defect starts. The defect's id follows.
+pub const DEFECT: &str = "defect-";
 const STRESS: &str = "cudnn_stress";
 /// Compiling all of a norm's plans would take a core several minutes.
 const SWEEP: &str = "--compile-limit 3";
@@ -40,6 +40,8 @@ pub struct Task {
     /// On a machine that meets this, a skip is a failure. `None` if cuDNN may refuse it anywhere.
     pub least: Option<Least>,
     pub sharing: Sharing,
+    /// Whether its results must come from cuDNN, and not from our own kernels.
+    pub tests_cudnn: bool,
     /// How long it is meant to run, on top of the time limit.
     pub length: Duration,
 }
@@ -57,6 +59,7 @@ impl Task {
             arguments,
             least: None,
             sharing: Sharing::Shared,
+            tests_cudnn: true,
             length: Duration::ZERO,
         }
     }
@@ -74,7 +77,12 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
         // Compiling plans that have a precompiled rival would take the quick level past its 15 s.
         let brief = if level == Level::Quick { "--avoid-compiling" } else { "" };
         let task = Task::new(lesson.name, lesson.name, &format!("{no_cache} {brief}"));
-        Task { sharing, least: Some(lesson.least), ..task }
+        Task {
+            sharing,
+            least: Some(lesson.least),
+            tests_cudnn: lesson.habit != Habit::OwnKernels,
+            ..task
+        }
     });
     let of_case = |family: &str, Case { name, flags, purpose, least }: Case| {
         let (how, sharing, length) = match purpose {

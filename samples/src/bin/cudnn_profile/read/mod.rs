@@ -66,8 +66,8 @@ pub fn read(source: &str, bytes: impl Read, base: &Problem) -> Result<Found> {
     );
     require!(
         found.other_graphs == 0,
-        "{source} has {} graphs or calls, and none that can be profiled",
-        found.other_graphs
+        "{source} has nothing that can be profiled, and {}",
+        common::report::output::count(found.other_graphs, "other graph")
     );
     require!(
         !found.is_log,
