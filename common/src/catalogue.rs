@@ -37,6 +37,8 @@ pub struct Entry {
     pub name: &'static str,
     pub least: Least,
     pub habit: Habit,
+    /// How "A GPU would" goes on, when the lesson ends without one.
+    pub gpu_adds: &'static str,
 }
 
 /// What whoever runs a lesson beside others must know.
@@ -53,46 +55,143 @@ pub enum Habit {
     WaitsForCompiler(Least),
 }
 
-const fn lesson(name: &'static str, least: Least) -> Entry {
-    Entry { name, least, habit: Habit::None }
+const fn lesson(name: &'static str, least: Least, gpu_adds: &'static str) -> Entry {
+    Entry { name, least, habit: Habit::None, gpu_adds }
 }
 
 /// cuDNN's direct causal calls, which compile with a toolkit's headers.
 const DIRECT: Least = Least { unless: &["nvrtc_missing", "cuda_headers_missing"], ..Least::ANY };
 
 pub const LESSONS: &[Entry] = &[
-    Entry { habit: Habit::Caches, ..lesson("run_from_heuristics", Least::ANY) },
-    lesson("run_from_cudnn_get", Least::ANY),
-    lesson("run_from_cudnn_find", Least::ANY),
-    lesson("run_from_global_index", Least::ANY),
-    lesson("run_with_external_config", Least::ANY),
-    lesson("block_using_errata", Least::ANY),
-    lesson("run_numerics", Least::ANY),
-    lesson("run_conv_add_bias_activation", Least::ANY),
-    lesson("run_conv_add_bias_activation_with_cudnn_find", Least::ANY),
-    lesson("run_fused_epilogues", Least::COMPILING),
-    lesson("run_dp4a", Least::ANY),
-    lesson("run_imma", Least::ANY),
-    lesson("run_training_step", Least::COMPILING),
-    Entry { habit: Habit::Forks, ..lesson("run_serialized_plan", Least::ANY) },
-    lesson("run_parallel_autotune", Least::COMPILING),
+    Entry {
+        habit: Habit::Caches,
+        ..lesson(
+            "run_from_heuristics",
+            Least::ANY,
+            "check and time each plan, and cache the fastest in place of the first",
+        )
+    },
+    lesson(
+        "run_from_cudnn_get",
+        Least::ANY,
+        "run this plan, and count the runs that a search takes to pay for itself",
+    ),
+    lesson(
+        "run_from_cudnn_find",
+        Least::ANY,
+        "settle the order by timing each plan, and run the fastest",
+    ),
+    lesson(
+        "run_from_global_index",
+        Least::ANY,
+        "run this plan, which is seldom as fast as the heuristics' choice",
+    ),
+    lesson("run_with_external_config", Least::ANY, "run the chosen plan, and check its result"),
+    lesson(
+        "block_using_errata",
+        Least::ANY,
+        "run the first plan that is not blocked, and check its result",
+    ),
+    lesson(
+        "run_numerics",
+        Least::ANY,
+        "give each plan's own error and speed, and test what its notes promise",
+    ),
+    lesson(
+        "run_conv_add_bias_activation",
+        Least::ANY,
+        "time the one plan against the separate ones",
+    ),
+    lesson(
+        "run_conv_add_bias_activation_with_cudnn_find",
+        Least::ANY,
+        "time the plans within the limit, and run the fastest",
+    ),
+    lesson(
+        "run_fused_epilogues",
+        Least::COMPILING,
+        "compile the first plan, and time it against the separate ones",
+    ),
+    lesson("run_dp4a", Least::ANY, "show that the result is exact, and how much of it saturates"),
+    lesson("run_imma", Least::ANY, "reorder the filter, and time this layout against int8 NHWC"),
+    lesson(
+        "run_training_step",
+        Least::COMPILING,
+        "train the network, and time a step with and without a CUDA graph",
+    ),
+    Entry {
+        habit: Habit::Forks,
+        ..lesson(
+            "run_serialized_plan",
+            Least::ANY,
+            "compile a plan, and show that loading it is far quicker than that",
+        )
+    },
+    lesson(
+        "run_parallel_autotune",
+        Least::COMPILING,
+        "wait only for the slowest build, and reuse a kernel for other batch sizes",
+    ),
     Entry {
         habit: Habit::WaitsForCompiler(DIRECT.with_cudnn(92200)),
-        ..lesson("run_causal_conv1d", Least::COMPILING)
+        ..lesson(
+            "run_causal_conv1d",
+            Least::COMPILING,
+            "check that no output looks ahead, and time each pass against a copy",
+        )
     },
     Entry {
         habit: Habit::WaitsForCompiler(DIRECT.with_cudnn(92400)),
-        ..lesson("run_b2b_causal_conv1d", DIRECT.with_cudnn(92400))
+        ..lesson(
+            "run_b2b_causal_conv1d",
+            DIRECT.with_cudnn(92400),
+            "run the block as one kernel, and time each pass against a copy",
+        )
     },
-    Entry { habit: Habit::OwnKernels, ..lesson("run_causal_conv1d_stream", Least::COMPILING) },
-    lesson("run_matmul", Least::COMPILING),
-    lesson("run_norm", Least::COMPILING.on_arch(80)),
-    lesson("run_pooling", Least::COMPILING.on_arch(80)),
-    lesson("run_attention", Least::ATTENTION),
-    lesson("run_attention_backward", Least::ATTENTION),
-    lesson("run_paged_attention", Least::ATTENTION),
-    lesson("run_transformer_block", Least::ATTENTION),
+    Entry {
+        habit: Habit::OwnKernels,
+        ..lesson(
+            "run_causal_conv1d_stream",
+            Least::COMPILING,
+            "do this with our kernels, and time each call against a copy",
+        )
+    },
+    lesson(
+        "run_matmul",
+        Least::COMPILING,
+        "time these plans, and any epilogue against separate kernels",
+    ),
+    lesson(
+        "run_norm",
+        Least::COMPILING.on_arch(80),
+        "check each pass, and time it against a copy of its bytes",
+    ),
+    lesson(
+        "run_pooling",
+        Least::COMPILING.on_arch(80),
+        "check that each gradient reaches the elements that it belongs to",
+    ),
+    lesson(
+        "run_attention",
+        Least::ATTENTION,
+        "check the result, also on scores that are sharp or far below zero",
+    ),
+    lesson("run_attention_backward", Least::ATTENTION, "check each gradient, and time both passes"),
+    lesson(
+        "run_paged_attention",
+        Least::ATTENTION,
+        "check a decode step over shuffled pages, and give its speed in GB/s",
+    ),
+    lesson(
+        "run_transformer_block",
+        Least::ATTENTION,
+        "check the block end to end, and give each step's share of the time",
+    ),
 ];
+
+pub fn entry(name: &str) -> Option<&'static Entry> {
+    LESSONS.iter().find(|lesson| lesson.name == name)
+}
 
 pub const TOOLS: [&str; 5] =
     ["cudnn_doctor", "cudnn_fleet", "cudnn_profile", "cudnn_smoke", "cudnn_stress"];

@@ -23,6 +23,11 @@ pub const fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
+/// Rounds to TF32, which has the range of f32 and the 11 bits of f16. A tie goes away from zero.
+pub fn to_tf32(value: f64) -> f64 {
+    f32::from_bits(((value as f32).to_bits().saturating_add(1 << 12)) & !0x1fff).into()
+}
+
 impl Format {
     const fn sign_bit(self) -> u16 {
         1 << (self.exponent_bits + self.fraction_bits)

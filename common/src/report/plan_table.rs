@@ -51,7 +51,16 @@ pub fn short(tag: &PlanTag) -> String {
     tag.to_string()[tag.operations.len() + 1..].to_owned()
 }
 
-/// Prints faults, then the fastest plans, then the rest in the order offered.
+/// A tag in a table of several graphs' plans. A pattern's operations would fill several lines.
+fn brief(tag: &PlanTag) -> String {
+    match tag.operations.split('_').collect_vec()[..] {
+        [first, _, _, _, _, _, _, .., last] => format!("{first}_…_{last}_{}", short(tag)),
+        _ => tag.to_string(),
+    }
+}
+
+/// Prints faults, then the fastest plans, then the rest in the order offered. Of several graphs, it
+/// prints the best plan of each.
 pub fn print(section: &Section, work: Work, all: bool) {
     if section.plans.is_empty() {
         return;
@@ -62,16 +71,21 @@ pub fn print(section: &Section, work: Work, all: bool) {
         section.plans.iter().zip(1..).sorted_by(|(a, _), (b, _)| {
             a.outcome.cmp(&b.outcome).then(time(a).total_cmp(&time(b)))
         });
-    let is_shown = |place: usize, row: &PlanRow| {
-        all || place < BEST_FEW || is_chosen(row) || row.outcome.is_fault()
-    };
-    let shown = ranked
+    let one_graph = section.plans.iter().map(|row| &row.tag.operations).all_equal();
+    let mut seen = BTreeSet::new();
+    let mut shown = ranked
         .enumerate()
-        .filter(|(place, (row, _))| is_shown(*place, row))
+        .filter(|(place, (row, _))| {
+            let is_best =
+                if one_graph { *place < BEST_FEW } else { seen.insert(&row.tag.operations) };
+            all || is_best || is_chosen(row) || row.outcome.is_fault()
+        })
         .map(|(_, row)| row)
         .collect_vec();
+    if !one_graph {
+        shown.sort_by_key(|(_, offered)| *offered);
+    }
 
-    let one_graph = section.plans.iter().map(|row| &row.tag.operations).all_equal();
     let was_run = shown.iter().any(|(row, _)| row.rel_error.is_some());
     let rate = format!(">{}", work.unit());
     let headings = [">#", "plan", "notes", ">workspace", "outcome", ">µs", &rate, ">error"];
@@ -79,7 +93,7 @@ pub fn print(section: &Section, work: Work, all: bool) {
     let cells = |&(row, offered): &(&PlanRow, i32)| {
         let cells = [
             format!("{}{offered}", if is_chosen(row) { "*" } else { "" }),
-            if one_graph { short(&row.tag) } else { row.tag.to_string() },
+            if one_graph { short(&row.tag) } else { brief(&row.tag) },
             letters(&row.notes),
             row.workspace_bytes.map_or("-".into(), output::bytes),
             if row.imprecise { "imprecise".into() } else { row.outcome.to_string() },
@@ -95,8 +109,10 @@ pub fn print(section: &Section, work: Work, all: bool) {
     output::table(&headings[..columns], shown.iter().map(cells));
     legend(shown.iter().flat_map(|(row, _)| &row.notes));
     let is_explained = |row: &PlanRow| !row.outcome.is_fault() && row.outcome != Outcome::Offered;
-    for (row, offered) in shown.iter().filter(|(row, _)| is_explained(row)) {
-        row.reason.iter().for_each(|reason| say!("#{offered:<7} {reason}"));
+    let reasons = shown.iter().filter(|(row, _)| is_explained(row));
+    let reasons = reasons.filter_map(|(row, offered)| Some((row.reason.as_ref()?, offered)));
+    for (reason, alike) in &reasons.chunk_by(|(reason, _)| *reason) {
+        say!("{:<8} {reason}", alike.map(|(_, offered)| format!("#{offered}")).join(" "));
     }
     if section.plans.iter().any(|row| row.outcome == Outcome::Offered) {
         say!("offered  means that cuDNN accepts it, and would compile it if there were a GPU");
@@ -110,6 +126,9 @@ pub fn print(section: &Section, work: Work, all: bool) {
     );
     if let Some(tag) = &section.chosen {
         say!("chosen   {tag}");
+        let knobs = tag.knobs.iter().map(|(knob, value)| format!("{knob} {value}")).join(", ");
+        let knobs = if knobs.is_empty() { "its default knobs" } else { &knobs };
+        say!("         is engine {}, with {knobs}", tag.engine);
     }
 }
 
@@ -120,9 +139,11 @@ pub fn engine_json(engine: &cudnn::Engine) -> serde_json::Value {
     json!({"engine": engine.index(), "notes": engine.notes().names(), "knobs": knobs})
 }
 
-/// Prints engines with their notes and knob ranges, and returns them as JSON.
-pub fn engine_table(engines: &[cudnn::Engine]) -> Vec<serde_json::Value> {
-    let rows = engines.iter().map(|engine| {
+/// Prints the first few engines or `all`, with their notes and knob ranges. Returns all as JSON.
+pub fn engine_table(engines: &[cudnn::Engine], all: bool) -> Vec<serde_json::Value> {
+    let (shown, rest) =
+        engines.split_at(if all { engines.len() } else { BEST_FEW.min(engines.len()) });
+    let rows = shown.iter().map(|engine| {
         [
             engine.index().to_string(),
             letters(&engine.notes().names()),
@@ -130,6 +151,9 @@ pub fn engine_table(engines: &[cudnn::Engine]) -> Vec<serde_json::Value> {
         ]
     });
     output::table(&[">engine", "notes", "knobs, as NAME(number)=least..greatest/step"], rows);
-    legend(&engines.iter().flat_map(|engine| engine.notes().names()).collect_vec());
+    legend(&shown.iter().flat_map(|engine| engine.notes().names()).collect_vec());
+    if !rest.is_empty() {
+        say!("--all    also shows {}", rest.iter().map(cudnn::Engine::index).join(" "));
+    }
     engines.iter().map(engine_json).collect()
 }

@@ -23,7 +23,7 @@ use crate::report::json::{Environment, Report};
 use crate::report::sheet::Sheet;
 use crate::report::status::Status;
 use crate::report::{output, plan_table};
-use crate::{Invalid, child, say};
+use crate::{Invalid, catalogue, child, say};
 
 /// The part of a lesson that uses cuDNN.
 pub type Body<A, W> = fn(&A, &W, &Lesson) -> Result<()>;
@@ -321,6 +321,11 @@ fn conclude(mut report: Report, result: Result<Status>) -> ExitCode {
         }
     }
     let (status, reason) = (report.status, report.reason.as_deref().unwrap_or_default());
+    if let (Status::Planned | Status::HostOnly, Some(lesson)) =
+        (status, catalogue::entry(&report.sample))
+    {
+        say!("A GPU would {}.", lesson.gpu_adds);
+    }
     match status {
         Status::Passed => say!(
             "passed: the GPU agrees with the reference in every run checked ({}).",

@@ -8,10 +8,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use common::lesson::{Family, Lesson, Sample, say, table};
+use common::lesson::{Family, Lesson, Sample, say, short, table};
 use common::ops::conv::Problem;
 use cudnn::errata::{Errata, Rule, Subject};
 use cudnn::{EngineConfig, Graph, Heuristic, PlanFilter, PlanTag, defects};
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 /// A weight gradient under TensorFlow's SAME padding, which adds one row and one column at the end.
@@ -73,10 +74,12 @@ fn run_first_allowed(
 ) -> Result<()> {
     // Rules are tested before a config is built, so a blocked plan costs nothing.
     let candidates = filter.build_all(configs);
-    for candidate in &candidates.0 {
-        if let Err(why @ cudnn::Rejection::Blocked(_)) = &candidate.plan {
-            say!("errata   {} is {why}", candidate.tag);
-        }
+    let blocked = candidates.0.iter().filter_map(|candidate| match &candidate.plan {
+        Err(why @ cudnn::Rejection::Blocked(_)) => Some((why.to_string(), short(&candidate.tag))),
+        _ => None,
+    });
+    for (why, plans) in blocked.into_group_map().into_iter().sorted() {
+        say!("errata   {why}: {}", plans.join(", "));
     }
     let plans = lesson.record(graph, candidates)?;
     let Some(bench) = lesson.bench()? else { return Ok(()) };

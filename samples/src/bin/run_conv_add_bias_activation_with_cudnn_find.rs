@@ -8,9 +8,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Sample, bytes, say, short, table};
+use common::lesson::{Lesson, Sample, bytes, say};
 use common::ops::conv::Fused;
 use cudnn::{Candidate, Graph, GraphBuilder, Heuristic, Pointwise, Rejection, Sampling};
+use itertools::Itertools;
 
 const DEFAULT_LIMIT: u64 = 10 << 20;
 const ALPHA2: f64 = 0.5;
@@ -60,7 +61,7 @@ fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
     let candidates = filter.build_all(&graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?);
 
     let excluded = candidates.0.iter().filter_map(|Candidate { tag, plan, .. }| match plan {
-        Err(Rejection::Workspace { needed, .. }) => Some([short(tag), bytes(*needed)]),
+        Err(Rejection::Workspace { needed, .. }) => Some((tag.engine, *needed)),
         _ => None,
     });
     let excluded: Vec<_> = excluded.collect();
@@ -70,8 +71,9 @@ fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
         excluded.len(),
         candidates.0.len()
     );
-    if !excluded.is_empty() {
-        table(&["excluded", ">needs"], excluded);
+    for (engine, needs) in excluded.into_iter().into_group_map().into_iter().sorted() {
+        let least = bytes(needs.iter().copied().min().unwrap_or(0));
+        say!("         {} of engine {engine}, which need at least {least}", needs.len());
     }
     let plans = lesson.record(&graph, candidates)?;
 

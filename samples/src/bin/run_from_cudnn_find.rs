@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use clap::Parser;
 use common::lesson::{Lesson, Sample, say, short, table};
 use common::ops::conv::Problem;
-use cudnn::{Heuristic, Lookup, Plan, PlanCache, Sampling, Search, Stored, Timed};
+use cudnn::{Graph, Heuristic, Lookup, Plan, PlanCache, Sampling, Search, Stored, Timed};
 
 /// Time every plan, and run the one that wins.
 #[derive(Parser)]
@@ -40,10 +40,7 @@ fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
     let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
 
-    let Some(bench) = lesson.bench()? else {
-        say!("find     needs a GPU to time plans; the first in heuristic order stands in");
-        return Ok(());
-    };
+    let Some(bench) = lesson.bench()? else { return print_guesses(&graph) };
     // `find` looks at no result, so a fast and wrong plan must be kept out beforehand.
     let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
 
@@ -88,4 +85,22 @@ fn print_ranking(ranking: &[Timed], offered: &[Plan], lesson: &Lesson) {
         },
     );
     table(&[">measured rank", ">heuristic rank", "plan", ">µs", ">samples"], rows);
+}
+
+/// A profile cannot time, but it can show why one would: cuDNN's two heuristics often disagree.
+fn print_guesses(graph: &Graph) -> Result<()> {
+    let (by_a, by_b) = (graph.heuristics(&[Heuristic::A])?, graph.heuristics(&[Heuristic::B])?);
+    let rows = by_a.iter().zip(1..=6).map(|(config, place)| {
+        let other = by_b.iter().position(|other| other.tag() == config.tag());
+        [
+            place.to_string(),
+            other.map_or("-".into(), |at| (at + 1).to_string()),
+            short(config.tag()),
+        ]
+    });
+    table(&[">heuristic A's rank", ">heuristic B's rank", "plan"], rows);
+    say!(
+        "find     cannot time plans on a profile. Both ranks are guesses, and A's first stands in."
+    );
+    Ok(())
 }

@@ -42,7 +42,7 @@ fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
     // Every index below the count names an engine, and most of them refuse any given graph.
     let engines = graph.engines()?;
     say!("engines  {} of {} accept this graph", engines.len(), graph.engine_count()?);
-    lesson.detail("engines", engine_table(&engines));
+    lesson.detail("engines", engine_table(&engines, lesson.flags().all || args.engine.is_some()));
 
     // An engine with values for its knobs is a config. Knobs left out keep cuDNN's default.
     let configs: Vec<EngineConfig> = match (args.engine, args.knob.is_empty()) {

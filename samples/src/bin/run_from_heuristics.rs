@@ -123,12 +123,17 @@ fn remembered(
     // This is what each later call in a real program pays.
     let (found, second_cost) = timed(|| cache.lookup(graph, search, filter));
     let Lookup::Hit(plan) = found else { bail!("the cache lost the plan that it was given") };
-    let first = if is_hit { "hit, so only that plan is built" } else { "miss" };
+    let first = if is_hit { "hit" } else { "miss" };
     say!(
         "cache    first look-up: {first}, {}; second: hit, {}",
         duration(first_cost),
         duration(second_cost)
     );
+    if is_hit {
+        say!(
+            "         An earlier run chose this plan, so the table has no other. --no-cache lists all."
+        );
+    }
     lesson.detail("lookup_us", [first_cost, second_cost].map(|cost| cost.as_secs_f64() * 1e6));
     Ok(lesson.record(graph, Candidates::from_iter([plan]))?.pop())
 }

@@ -67,6 +67,9 @@ fn describe(problem: &Matmul) -> GraphBuilder {
 
 fn teach(args: &Args, problem: &Matmul, lesson: &Lesson) -> Result<()> {
     let (earlier, graph) = (Vec::from_iter(problem.up_graph()), describe(problem));
+    for (name, spec) in [("a", problem.a().spec()), ("b", problem.b().spec())] {
+        say!("{name}        has the sizes {:?} and the strides {:?}", spec.dims(), spec.strides());
+    }
     let graphs = earlier.iter().chain([&graph]);
     let choices: Vec<_> =
         graphs.map(|graph| lesson.plan_some(graph, args.plans)).collect::<Result<_>>()?;

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Pass, Sample, say};
+use common::lesson::{Lesson, Pass, Sample, bytes, say};
 use common::ops::norm::{Kind, Normalisation};
-use cudnn::{Graph, GraphBuilder, NormInputs, Statistics};
+use cudnn::{Graph, GraphBuilder, NormInputs, Statistics, TensorRole};
 use gpu::{Timer, Timing};
 
 /// Normalise a tensor, forward and backward, beside a copy of the same bytes.
@@ -67,6 +67,9 @@ fn backward(problem: &Normalisation) -> GraphBuilder {
 
 fn teach(args: &Args, problem: &Normalisation, lesson: &Lesson) -> Result<()> {
     let first = if problem.inference { problem.inference_graph() } else { forward(problem) };
+    let written = first.tensors().iter().filter(|tensor| tensor.role == TensorRole::Output);
+    let sizes = written.map(|tensor| format!("{} ({})", tensor.name, bytes(tensor.spec.bytes())));
+    say!("writes   {}", sizes.collect::<Vec<_>>().join(", "));
     let mut choices = vec![lesson.plan_some(&first, args.plans)?];
     if problem.op == Pass::Backward {
         choices.push(lesson.plan_some(&backward(problem), args.plans)?);

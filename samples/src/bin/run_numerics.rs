@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use common::lesson::{Bench, DType, Lesson, Sample, say, short, table};
-use common::ops::conv::{Op, Problem};
+use common::ops::conv::{Op, Problem, rounding_error};
 use cudnn::{EngineConfig, Heuristic, NumericalNote, PlanFilter, Sampling, VariantPack};
 use itertools::Itertools;
 
@@ -76,18 +76,23 @@ fn compare_formats(problem: &Problem, lesson: &Lesson) -> Result<()> {
             let plans = lesson.record(&graph, candidates.clone())?;
             let Some(bench) = lesson.bench()? else {
                 let first = candidates.first_accepted().map(|candidate| short(&candidate.tag));
-                return Ok([name, &first.unwrap_or_default(), "-", "-", "-"].map(String::from));
+                let error = rounding_error(lesson, &problem, name == "tf32")?;
+                let error = error.map_or("-".into(), |error| format!("{error:.1e}"));
+                return Ok(vec![name.into(), first.unwrap_or_default(), error]);
             };
             let packs =
                 bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
             let (error, micros) = (bench.error(&packs[0]), bench.time(&packs[0])?);
             let [time, rate] =
                 [micros, problem.flops() / micros / 1e6].map(|figure| format!("{figure:.1}"));
-            Ok([name.into(), short(plans[0].tag()), format!("{error:.1e}"), time, rate])
+            Ok(vec![name.into(), short(plans[0].tag()), format!("{error:.1e}"), time, rate])
         })?;
         rows.extend(cells);
     }
-    table(&["format", "first plan", ">error", ">µs", ">TFLOP/s"], rows);
+    match lesson.target().handle() {
+        Some(_) => table(&["format", "first plan", ">error", ">µs", ">TFLOP/s"], rows),
+        None => table(&["format", "first plan", ">error of the same rounding on the CPU"], rows),
+    }
     Ok(())
 }
 

@@ -5,6 +5,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
@@ -69,7 +70,7 @@ fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
         let file = args.save_plan.clone().unwrap_or_else(|| scratch.path().join("plan.json"));
         SavedPlan::of(&plan)?.write(&file)?;
         say!("saved    {}", bytes(file.metadata()?.len()));
-        load_elsewhere(&file, &graph, fused, lesson)?;
+        load_elsewhere(&file, &plan, fused, lesson)?;
     }
     Ok(())
 }
@@ -82,16 +83,19 @@ fn build(graph: &Graph, lesson: &Lesson) -> Result<Plan> {
     let plan = lesson.record(graph, lesson.filter().build_first(&configs))?.pop();
     let plan = plan
         .ok_or_else(|| Stop::Skipped("only a GPU can build a plan of this graph to save".into()))?;
-    let kind =
-        if plan.notes().compiles_at_run_time() { "run-time compiled" } else { "precompiled" };
-    say!("built    a {kind} plan in {}", duration(plan.build_time()));
+    match plan.notes().compiles_at_run_time() {
+        true => say!("built    and compiled in {}", duration(plan.build_time())),
+        false => {
+            say!("built    a precompiled plan, so saving it keeps the choice and gains no time")
+        }
+    }
     Ok(plan)
 }
 
 /// No heuristics and no compiler. A plan for another graph, GPU or cuDNN is refused here.
 fn load(saved: &SavedPlan, graph: &Graph, lesson: &Lesson) -> Result<Plan> {
     let plan = saved.load(graph)?;
-    say!("loaded   in {}", duration(plan.build_time()));
+    say!("loaded   {}", how_quickly(&plan, plan.build_time()));
     let admitted = Candidate { plan: lesson.filter().admit(plan.clone()), ..plan.into() };
     Ok(lesson.record(graph, Candidates::from_iter([admitted]))?.remove(0))
 }
@@ -103,16 +107,28 @@ fn execute(plan: &Plan, lesson: &Lesson) -> Result<()> {
     bench.time(&packs[0]).map(drop)
 }
 
-fn load_elsewhere(file: &Path, graph: &Graph, fused: &Fused, lesson: &Lesson) -> Result<()> {
+fn load_elsewhere(file: &Path, plan: &Plan, fused: &Fused, lesson: &Lesson) -> Result<()> {
     if lesson.target().handle().is_some_and(|handle| handle.gpu().info().exclusive) {
         lesson.warn("the GPU is in exclusive mode, so the plan is loaded in this process");
-        let here =
-            |lesson: &Lesson| execute(&load(&SavedPlan::read(file)?, graph, lesson)?, lesson);
+        let here = |lesson: &Lesson| {
+            execute(&load(&SavedPlan::read(file)?, plan.graph(), lesson)?, lesson)
+        };
         return lesson.compare("loaded", fused, here).map(drop);
     }
     let loaded =
         lesson.compare_in_new_process("loaded", &["--load-plan".as_ref(), file.as_os_str()])?;
     let micros = loaded.plans.first().and_then(|row| row.build_us).unwrap_or_default();
-    say!("loaded   in {:.1} ms by a second process", micros / 1e3);
+    say!(
+        "loaded   by a second process, {}",
+        how_quickly(plan, Duration::from_secs_f64(micros / 1e6))
+    );
     Ok(())
+}
+
+/// A new process's first plan also waits for cuDNN to start, which only compiling outweighs.
+fn how_quickly(plan: &Plan, time: Duration) -> String {
+    match plan.notes().compiles_at_run_time() {
+        true => format!("in {}, with no compiler", duration(time)),
+        false => "with no heuristics".into(),
+    }
 }

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use common::lesson::{Lesson, Sample, Stop, require, say};
+use common::lesson::{Lesson, Sample, Stop, require, say, short};
 use common::ops::conv::Problem;
 use cudnn::{
     Candidate, Candidates, EngineConfig, Graph, Heuristic, NumericalNote, Plan, PlanTag, Rejection,
@@ -77,6 +77,9 @@ fn is_reproducible(config: &EngineConfig) -> bool {
 
 fn by_predicate(graph: &Graph, lesson: &Lesson) -> Result<Candidates> {
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+    let refused =
+        configs.iter().filter(|config| !is_reproducible(config)).map(|config| short(config.tag()));
+    say!("refused  as NONDETERMINISTIC: [{}]", refused.format(", "));
     let judge = |config: &EngineConfig| match is_reproducible(config) {
         true => lesson.filter().build(config),
         false => Candidate::new(

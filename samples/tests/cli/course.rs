@@ -92,6 +92,8 @@ fn the_documents_commands_end_as_they_say() {
             .filter(|command| !command.contains("# needs") && !command.contains("my_lesson"));
         let run = |command: &str| {
             let (command, comment) = command.split_once(" # ").unwrap_or((command, ""));
+            // The end of a pipeline only picks from the output.
+            let command = command.split(" 2>&1 | ").next().unwrap();
             let device = if command.contains("--device") || command.contains("cudnn_doctor") {
                 ""
             } else {

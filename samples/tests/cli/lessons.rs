@@ -85,7 +85,7 @@ fn every_lesson_plans_on_every_profile_or_the_catalogue_says_why_not() {
         if is_below && ran.json["status"] != "planned" {
             return drop(ran.is("skipped").because("cuDNN has no plan"));
         }
-        let ran = ran.is("planned");
+        let ran = ran.is("planned").says(lesson.gpu_adds);
         let outcome = &ran.plan(ran.chosen())["outcome"];
         assert!(outcome == "built" || outcome == "offered", "{line}: {outcome}");
         assert!(ran.column("plans", "time_us").iter().all(|time| time.is_null()));
@@ -246,4 +246,32 @@ fn causal_providers_that_need_a_gpu_are_skipped_on_a_profile() {
     run("run_causal_conv1d --device h100 --provider cudnn").is("skipped").because("native");
     run("run_causal_conv1d --device h100 --provider native").is("skipped").because("needs a GPU");
     run("run_b2b_causal_conv1d --device h100 --bench").is("skipped").because("needs a GPU");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_profile_shows_each_formats_error_and_no_misleading_time() {
+    let shown = run("run_numerics --device h100").is("planned").stderr;
+    for (format, expected) in
+        [("f32", 4e-7), ("tf32", 2.9e-4), ("f16", 2.1e-4), ("bf16", 1.7e-3), ("f8", 2.6e-2)]
+    {
+        let row = shown.lines().find(|line| line.split(' ').next() == Some(format)).unwrap();
+        let error: f64 = row.rsplit(' ').next().unwrap().parse().unwrap();
+        assert!((0.3..1.2).contains(&(error / expected)), "{row}");
+    }
+    let saved = run("run_serialized_plan --device h100").says("gains no time").stderr;
+    assert!(!saved.contains(" ms") && !saved.contains("µs"), "{saved}");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn outputs_are_short_and_a_cache_hit_explains_its_table() {
+    for line in
+        ["run_conv_add_bias_activation_with_cudnn_find --max-workspace 0", "run_from_global_index"]
+    {
+        assert!(run(&format!("{line} --device h100")).stderr.lines().count() < 40, "{line}");
+    }
+    let sandbox = Sandbox::new();
+    sandbox.run("run_from_heuristics --device h100").says("look-up: miss");
+    sandbox.run("run_from_heuristics --device h100").says("so the table has no other");
 }

@@ -1,12 +1,22 @@
 //! Other ways to compute a lesson's result, checked and timed beside it.
 
 use anyhow::Result;
-use cudnn::{GraphBuilder, Heuristic, Sampling};
+use cudnn::{GraphBuilder, Heuristic, Sampling, TensorRole};
+use itertools::Itertools;
 
 use super::fused::Fused;
 use super::problem::Problem;
+use super::reference::convolve;
 use crate::numbers::dtype::DType;
+use crate::numbers::float;
+use crate::ops::tensor::rms;
+use crate::ops::workload::Precision;
+use crate::report::output;
 use crate::run::lesson::Lesson;
+use crate::say;
+
+const MOST_HOST_FLOPS: f64 = 2e9;
+const MOST_HOST_ELEMENTS: u64 = 1 << 22;
 
 /// The operations of `graph` as separate plans. On a GPU, returns their µs together.
 pub fn compare_unfused(
@@ -16,7 +26,38 @@ pub fn compare_unfused(
 ) -> Result<Option<f64>> {
     let dtype = fused.problem.dtype;
     let intermediate = if dtype.bytes() == 1 { DType::F32 } else { dtype };
-    lesson.compare_chain("unfused", fused, &graph.split(intermediate.into()))
+    let apart = graph.split(intermediate.into());
+    let kept = graph.tensors().iter().filter(|tensor| tensor.role == TensorRole::Virtual);
+    let elements: u64 = kept.map(|tensor| tensor.spec.dims().iter().product::<u64>()).sum();
+    say!(
+        "unfused  this is {} plans, which write {} of virtual tensors and read it again",
+        apart.len(),
+        output::bytes(elements * intermediate.bytes() as u64)
+    );
+    lesson.compare_chain("unfused", fused, &apart)
+}
+
+/// The relative error that `problem`'s type costs on the CPU, or TF32 if `as_tf32`.
+/// It is `None` where that would keep the CPU busy for long.
+pub fn rounding_error(lesson: &Lesson, problem: &Problem, as_tf32: bool) -> Result<Option<f64>> {
+    if problem.flops() > MOST_HOST_FLOPS
+        || problem
+            .op
+            .tensors()
+            .iter()
+            .any(|name| problem.storage(name).elements() > MOST_HOST_ELEMENTS)
+    {
+        return Ok(None);
+    }
+    let (trial, [first, second, result]) = (lesson.checker.given()?, problem.op.tensors());
+    let operand = |name| {
+        let round = |&value: &f64| if as_tf32 { float::to_tf32(value) } else { value };
+        trial.inputs[name].iter().map(round).collect_vec()
+    };
+    let rounded = convolve(problem, &operand(first), &operand(second), Precision::Working);
+    let (expected, size) = trial.expected(result)?;
+    let errors = rounded.iter().zip(expected).map(|(&got, right)| problem.dtype.round(got) - right);
+    Ok(Some(rms(&errors.collect_vec()) / size.rms))
 }
 
 /// The fastest plan of another convolution. On a GPU, returns its µs.

@@ -15,7 +15,7 @@ mod plain;
 mod problem;
 mod reference;
 
-pub use comparisons::{compare_fastest, compare_unfused};
+pub use comparisons::{compare_fastest, compare_unfused, rounding_error};
 pub use flags::{ProblemFlags, ShapeFlags};
 pub use fused::{Fused, Operands, Step};
 pub use gemm::gemm;
