@@ -119,7 +119,10 @@ impl Expectation {
             }
             _ => (0.0, UNDER_HALF),
         };
-        Bounds { rounds_reference: true, relative, absolute, rms: None, drift: Some(MOST_DRIFT) }
+        // Where the terms cancel to less than their own rounding, what is left has no scale to keep.
+        let is_clear = self.magnitude.rms >= self.noise_around_sums(shortcuts) * self.size();
+        let drift = is_clear.then_some(MOST_DRIFT);
+        Bounds { rounds_reference: true, relative, absolute, rms: None, drift }
     }
 
     fn size(&self) -> f64 {

@@ -173,3 +173,16 @@ fn a_problem_is_made_again_by_its_flags() {
         assert_eq!(again(example), Some(example.json()));
     }
 }
+
+/// With sharp scores and two keys, dq cancels to 1e-10 of its terms, and a sound GPU gives half of that.
+#[test]
+fn a_gradient_that_cancels_to_nothing_has_no_scale_to_keep() {
+    let halved_below = |limit: f64| {
+        let flags = "--batch 1 --heads 1 --seq-len 23 --kv-len 2 --head-dim 8 --op backward";
+        let halve = |_: &Trial, outputs: &mut Tensors| {
+            each(outputs, "dq").filter(|value| value.abs() < limit).for_each(|value| *value /= 2.0)
+        };
+        verdict(Attend::parse(flags).unwrap(), Shortcuts::default(), |_| (), halve).passed()
+    };
+    assert!(halved_below(1e-8) && !halved_below(f64::INFINITY));
+}

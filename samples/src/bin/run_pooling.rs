@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::Parser;
 use common::lesson::{Lesson, Pass, Sample, bytes, say};
 use common::ops::pooling::Pooled;
-use cudnn::Graph;
+use cudnn::{Graph, Heuristic};
 
 /// Take the maximum or the mean of each window, forward and backward.
 #[derive(Parser)]
@@ -45,7 +45,14 @@ fn teach(_: &Args, problem: &Pooled, lesson: &Lesson) -> Result<()> {
         backward.output("dx", dx);
         graphs.push(backward);
     }
-    let plans = lesson.plan_chain(&graphs)?;
+
+    // In bf16 the heuristics' first choice has a known defect, which this filter passes over.
+    let (filter, mut plans) = (lesson.filter().clone().avoid_defects(), Vec::new());
+    for graph in graphs {
+        let graph = graph.build(lesson.target())?;
+        let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+        plans.extend(lesson.record(&graph, filter.build_first(&configs))?);
+    }
 
     let Some(bench) = lesson.bench()? else { return Ok(()) };
     let packs = bench.bind_all(&plans)?;

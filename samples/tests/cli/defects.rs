@@ -147,3 +147,17 @@ fn bad_hunts_are_refused() {
         run(&format!("cudnn_stress {flags}")).is("invalid").because(words);
     }
 }
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn the_pooling_lesson_keeps_clear_of_the_overrun_in_bf16_alone() {
+    for (flags, is_blocked) in [
+        ("--kind avg --dtype bf16", true),
+        ("--kind max --dtype bf16", true),
+        ("--kind max --dtype f16", false),
+    ] {
+        let ran = run(&format!("run_pooling --op forward --device h100 {flags}")).is("planned");
+        let on_engine_3 = ran.list("plans").iter().find(|plan| plan["engine"] == 3).unwrap();
+        assert_eq!(on_engine_3["outcome"] == "blocked", is_blocked, "{flags}");
+    }
+}

@@ -160,7 +160,7 @@ fn a_log_of_each_family_gives_back_its_problem() {
     let lines = [
         "run_matmul --batch 3 --m 40 --n 24 --k 16 --transpose b --dtype bf16",
         "run_norm --kind rms --input 12,64 --op forward",
-        "run_norm --kind batch --input 4,16,5,6",
+        "run_norm --kind batch --input 4,16,30,1",
         "run_attention --heads 4 --kv-heads 2 --seq-len 64 --kv-len 128",
         "run_attention --mask causal --layout bhsd --dropout 0.25",
         "run_attention_backward --bias --mask causal",

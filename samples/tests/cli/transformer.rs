@@ -32,6 +32,7 @@ const LINES: &[&str] = &[
     "run_pooling --window 3 --stride 2 --pad 1 --dtype bf16",
     "run_pooling --kind avg --window 3 --stride 2 --pad 1 --dtype f32 --input 3,24,17,19",
     "run_pooling --kind avg --input 32,512,7,7 --window 7",
+    "run_pooling --kind avg --dtype bf16",
     "run_pooling --input 2,8,9,10,11 --window 2",
     "run_paged_attention",
     "run_paged_attention --lengths 4000,17,900,1 --page-size 64 --heads 32 --kv-heads 8 --head-dim 128 --dtype f16",

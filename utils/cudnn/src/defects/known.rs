@@ -1,7 +1,7 @@
 //! The list. An entry needs a reproduction on a GPU, and a wrong result a second reference too.
 
 use super::defect::{Defect, Sighting, Symptom};
-use crate::{GraphBuilder, KnobType, PlanTag, TensorInfo, Version};
+use crate::{DataType, GraphBuilder, KnobType, PlanTag, TensorInfo, Version};
 
 const fn hopper(cudnn: u32, engines: &'static [u32]) -> Sighting {
     Sighting { cudnn: Version(cudnn), arch: 90, engines }
@@ -63,7 +63,7 @@ pub static KNOWN: &[Defect] = &[
     Defect {
         id: "instance-norm-dscale",
         symptom: Symptom::Wrong,
-        description: "An instance norm's backward pass gives a wrong gradient for the scale, and another on each run.",
+        description: "An instance norm's backward pass gives wrong gradients for the scale and the bias, and others on each run.",
         remedy: "Lay the tensors out channels first, where the heuristics put a sound engine ahead of this one.",
         seen: &[hopper(91400, &[0]), hopper(91900, &[0])],
         reproducer: Some("--family norm --kind instance --input 8,64,28,28 --layout nhwc"),
@@ -79,18 +79,17 @@ pub static KNOWN: &[Defect] = &[
         condition: |graph, _| graph.inputs_of("NormBwd", "LAYER_NORM").is_some(),
     },
     Defect {
-        id: "max-pooling-writes-f32",
+        id: "pooling-bf16-overruns",
         symptom: Symptom::Wrong,
-        description: "Max pooling of a 16-bit type, with no indices, writes its result as f32. That is wrong, and overruns the output.",
-        remedy: "Ask for the indices too.",
-        seen: &[hopper(91900, &[3])],
+        description: "Pooling in bf16 with no indices gives a wrong result, and writes as many bytes as f32 would take. That overruns the output, on the heuristics' first choice.",
+        remedy: "Take the next plan in the list, or use f16 or f32.",
+        seen: &[hopper(91400, &[3]), hopper(91900, &[3])],
         reproducer: Some(
             "--family pooling --kind max --input 1,1,1,1 --window 1 --dtype bf16 --op forward",
         ),
         condition: |graph, _| {
-            let is_narrow = |inputs: Vec<&TensorInfo>| inputs[0].spec.dtype().bytes() == 2;
-            graph.tensors().len() == 2
-                && graph.inputs_of("ResampleFwd", "Max").is_some_and(is_narrow)
+            let is_bf16 = |inputs: Vec<&TensorInfo>| inputs[0].spec.dtype() == DataType::Bf16;
+            graph.tensors().len() == 2 && graph.inputs_of("ResampleFwd", "").is_some_and(is_bf16)
         },
     },
     Defect {
