@@ -3,6 +3,7 @@
 //! Its one argument is the profile to ask about, such as a100.
 
 use std::error::Error;
+use std::io::Write;
 use std::time::Instant;
 
 use cudnn::DataType::{Bf16, F16, F32};
@@ -49,11 +50,12 @@ const VARIATIONS: &[(&str, Fusion)] = &[
 fn main() -> Result<(), Box<dyn Error>> {
     let (cudnn, name) = (Cudnn::find()?, std::env::args().nth(1).unwrap_or("h100".into()));
     let target: Target = DeviceProfile::bundled(cudnn, &name)?.into();
-    println!("cuDNN {}, for {}\n", cudnn.version(), target.name());
-    println!("{:<28} {:>9}  {:>11}  {:>8}", "conv + bias +", "asking", "precompiled", "compiled");
+    let mut out = std::io::stdout();
+    writeln!(out, "cuDNN {}, for {}\n", cudnn.version(), target.name())?;
+    writeln!(out, "conv + bias +                   asking  precompiled  compiled")?;
     for (name, fusion) in VARIATIONS {
         let answer = ask(&describe(fusion), &target).unwrap_or_else(|why| why.to_string());
-        println!("{name:<28} {answer}");
+        writeln!(out, "{name:<28} {answer}")?;
     }
     Ok(())
 }

@@ -88,7 +88,7 @@ fn histogram(
     let cudnn = cudnn.map_or("unknown".into(), |version| cudnn::Version(version).to_string());
     json!({
         "title": format!("{task} on {model}, cuDNN {cudnn}, {}", level.unwrap_or("any level")),
-        "caption": format!("{} GPUs. The median is {median:.1} µs, and the limit {line:.1} µs.", each.len()),
+        "caption": format!("{}. The median is {median:.1} µs, and the limit {line:.1} µs.", common::report::output::count(each.len(), "GPU")),
         "least": format!("{least:.1} µs"), "most": format!("{most:.1} µs"),
         "limit": 100.0 * share(line), "width": 100.0 / BINS as f64, "bars": bars.collect_vec(),
     })

@@ -7,7 +7,7 @@ use common::device::open::Device;
 use common::report::json::SCHEMA;
 use common::report::output::{self, count};
 use common::report::status::Status;
-use common::say;
+use common::{catalogue, say};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -33,6 +33,14 @@ pub struct Report {
     pub defects: Vec<DefectResult>,
     pub warnings: Vec<String>,
     pub baseline: Option<Changes>,
+}
+
+fn shown_status(result: &TaskResult) -> String {
+    match result.status {
+        _ if result.shows_only_defects() => "known defect".into(),
+        Status::Unavailable => "not tested".into(),
+        status => status.to_string(),
+    }
 }
 
 impl Report {
@@ -123,27 +131,15 @@ impl Report {
                 format!("every sample was skipped on GPU {device}, so nothing was verified"),
             )
         } else if on_gpus {
+            let (plans, used) = (count(self.checked_plans, "plan"), devices.len());
             (
                 Status::Passed,
-                format!(
-                    "{} and {} verified on {} of {gpus_found}",
-                    count(with(Status::Passed).count(), "run"),
-                    count(self.checked_plans, "plan"),
-                    devices.len()
-                ),
+                format!("on {used} of {gpus_found}, {}, with {plans} verified", self.tally()),
             )
         } else {
             let status =
                 if devices[0] == Device::Host { Status::HostOnly } else { Status::Planned };
-            (
-                status,
-                format!(
-                    "on {}, {} ended well, with {} skipped",
-                    devices[0],
-                    self.results.len() - with(Status::Skipped).count(),
-                    with(Status::Skipped).count()
-                ),
-            )
+            (status, format!("on {}, {}", devices[0], self.tally()))
         };
 
         let visible = self
@@ -162,6 +158,20 @@ impl Report {
         }
     }
 
+    /// The table's rows, by kind and by status.
+    fn tally(&self) -> String {
+        let names = self.results.iter().map(|result| &result.sample).unique();
+        let (lessons, others): (Vec<_>, Vec<_>) =
+            names.partition(|name| catalogue::entry(name).is_some());
+        let statuses = self.results.iter().map(shown_status).sorted().dedup_with_count();
+        format!(
+            "{} and {} gave {}",
+            count(lessons.len(), "lesson"),
+            count(others.len(), "other task"),
+            statuses.sorted().rev().map(|(number, status)| format!("{number} {status}")).join(", ")
+        )
+    }
+
     pub fn print(&self) {
         let several = !self.results.iter().map(|result| &result.device).all_equal();
         let row = |result: &TaskResult| {
@@ -171,18 +181,12 @@ impl Report {
                 .and_then(|tag| Some(tag[tag.rfind("_eng")? + 1..].split('_').next()?.to_owned()));
             let provider =
                 result.provider.clone().filter(|provider| provider != "cudnn" || plan.is_none());
-            let status = if result.status == Status::Unavailable {
-                "not tested".into()
-            } else {
-                result.status.to_string()
-            };
-            let status = if result.shows_only_defects() { "known defect".into() } else { status };
             let plan =
                 provider.filter(|_| result.status.code() == 0).or(plan).unwrap_or("-".into());
             let cells = [
                 result.place(),
                 result.sample.clone(),
-                status,
+                shown_status(result),
                 plan,
                 output::error(result.rel_error),
                 output::figure(result.time_us),
