@@ -11,10 +11,15 @@ Each function is also an example of how to record your own model.
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+# Each model imports only its own framework.
+if TYPE_CHECKING:
+    from jax import Array
+    from torch import Tensor, nn
 
 
-def trace(model: Any, batch: Any, file: Path) -> None:
+def trace(model: "nn.Module", batch: "Tensor", file: Path) -> None:
     import torch
 
     def step() -> None:
@@ -53,7 +58,7 @@ def transformer(file: Path) -> None:
 def jax_network(file: Path) -> None:
     import jax
 
-    def loss(filters: list[Any], x: Any) -> Any:
+    def loss(filters: list["Array"], x: "Array") -> "Array":
         for weights, stride in zip(filters, (2, 1, 2), strict=True):
             axes = ("NHWC", "HWIO", "NHWC")
             x = jax.lax.conv_general_dilated(x, weights, (stride, stride), "SAME", None, None, axes)

@@ -275,3 +275,20 @@ fn outputs_are_short_and_a_cache_hit_explains_its_table() {
     sandbox.run("run_from_heuristics --device h100").says("look-up: miss");
     sandbox.run("run_from_heuristics --device h100").says("so the table has no other");
 }
+
+#[test]
+fn a_bad_stream_is_named() {
+    for (flags, words) in [
+        ("--width 9", "--width"),
+        ("--lengths 0,0 --steps 0", "0 tokens"),
+        ("--lengths 18446744073709551615,5", "tokens"),
+        ("--steps 99999999", "--steps 99999999"),
+        ("--op backward", "--steps 0"),
+        ("--dim 0", "dim"),
+        ("--dtype i8", "i8"),
+    ] {
+        run(&format!("run_causal_conv1d_stream --device host {flags}"))
+            .is("invalid")
+            .because(words);
+    }
+}

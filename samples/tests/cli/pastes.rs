@@ -63,6 +63,7 @@ fn each_format_reads_alike_behind_any_prefix_colour_or_compression() {
             framed("[rank1]: ", ""),
             framed("2026-01-02T03:04:05.6789012Z ", ""),
             framed("\x1b[31m", "\x1b[0m"),
+            plain.replace(' ', "\u{a0}").into_bytes(),
             gzip.finish().unwrap(),
         ];
         for (form, contents) in forms.iter().enumerate() {

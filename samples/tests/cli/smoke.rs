@@ -92,6 +92,16 @@ fn only_the_quick_level_avoids_compiling() {
 }
 
 #[test]
+fn the_streaming_lesson_may_pass_on_our_own_kernels_and_the_verdict_counts_its_rows() {
+    let machine = Machine::new(1);
+    machine.child("run_causal_conv1d_stream", "PROVIDER=native report passed passed 10 0");
+    machine
+        .smoke("--only run_causal_conv1d_stream,run_dp4a,load")
+        .is("passed")
+        .because("2 lessons and 1 other task gave 3 passed");
+}
+
+#[test]
 fn each_way_for_a_child_to_go_wrong_fails_it_and_the_rest_still_run() {
     for (body, reason) in [
         ("echo 'last <words> & \x1b[0m' >&2; kill -SEGV $$", "SIGSEGV"),

@@ -121,7 +121,8 @@ fn read_lines(
         for line in
             String::from_utf8_lossy(&bytes).split(['\r', '\n']).filter(|line| !line.is_empty())
         {
-            let line = &*console::strip_ansi_codes(line);
+            // Text that was copied from a web page has no-break spaces.
+            let line = &console::strip_ansi_codes(line).replace('\u{a0}', " ");
             let Records { log, error, graph } = records.entry(rank(line)).or_default();
             log.read(line, number, found);
             error.read(line, number, found);
