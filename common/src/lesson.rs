@@ -16,7 +16,7 @@ pub use crate::numbers::dims::Layout;
 pub use crate::numbers::dtype::DType;
 pub use crate::ops::family::{Family, Pass};
 pub use crate::report::output::{bytes, duration, table, timed};
-pub use crate::report::plan_table::{engine_table, short};
+pub use crate::report::plan_table::{chain_table, engine_table, short};
 pub use crate::run::bench::Bench;
 pub use crate::run::entry::Sample;
 pub use crate::run::folders::{nvrtc, plan_cache_file, scratch_folder};

@@ -35,7 +35,7 @@ impl FromStr for Device {
         let bundled = DeviceProfile::BUNDLED.iter().find(|profile| profile.name == name);
         match (name.as_str(), name.parse(), bundled) {
             ("auto", ..) => Ok(Device::Auto),
-            ("host", ..) => Ok(Device::Host),
+            ("host" | "cpu", ..) => Ok(Device::Host),
             (_, Ok(ordinal), _) => Ok(Device::Gpu(ordinal)),
             (.., Some(profile)) => Ok(Device::Profile(profile)),
             _ if Path::new(text).exists() => Ok(Device::ProfileFile(text.into())),

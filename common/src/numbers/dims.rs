@@ -91,8 +91,8 @@ pub enum Layout {
 }
 
 crate::spelled!(Layout {
-    Nchw: "nchw" "ncw" "ncdhw",
-    Nhwc: "nhwc" "nwc" "nwh" "ndhwc",
+    Nchw: "nchw" "ncw" "ncdhw" "channels_first",
+    Nhwc: "nhwc" "nwc" "nwh" "ndhwc" "channels_last",
     Nchw4: "nchw4",
     Nchw32: "nchw32",
     Chwn: "chwn",

@@ -17,10 +17,10 @@ pub enum DType {
 }
 
 crate::spelled!(DType {
-    F64: "f64" "fp64" "double" "float64",
-    F32: "f32" "fp32" "float" "float32" "single",
-    F16: "f16" "fp16" "half" "float16",
-    Bf16: "bf16" "bfloat16",
+    F64: "f64" "fp64" "double" "float64" "torch.float64",
+    F32: "f32" "fp32" "float" "float32" "torch.float32" "single",
+    F16: "f16" "fp16" "half" "float16" "torch.float16",
+    Bf16: "bf16" "bfloat16" "torch.bfloat16",
     F8: "f8" "fp8" "e4m3" "fp8_e4m3",
     I8: "i8" "int8" "s8",
     I32: "i32" "int32",

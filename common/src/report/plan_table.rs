@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cudnn::PlanTag;
+use cudnn::{GraphBuilder, PlanTag, TensorRole};
 use itertools::Itertools;
 use serde_json::json;
 
@@ -51,12 +51,24 @@ pub fn short(tag: &PlanTag) -> String {
     tag.to_string()[tag.operations.len() + 1..].to_owned()
 }
 
-/// A tag in a table of several graphs' plans. A pattern's operations would fill several lines.
-fn brief(tag: &PlanTag) -> String {
-    match tag.operations.split('_').collect_vec()[..] {
-        [first, _, _, _, _, _, _, .., last] => format!("{first}_…_{last}_{}", short(tag)),
-        _ => tag.to_string(),
+/// A pattern's operations would fill several lines.
+fn brief(operations: &str) -> String {
+    match operations.split('_').collect_vec()[..] {
+        [first, _, _, _, _, _, _, .., last] => format!("{first}_…_{last}"),
+        _ => operations.into(),
     }
+}
+
+/// Prints what each graph of a chain reads, does and writes.
+pub fn chain_table(graphs: &[GraphBuilder]) {
+    let rows = graphs.iter().zip(1..).map(|(graph, step): (_, u32)| {
+        let names = |role| {
+            let tensors = graph.tensors().iter().filter(|tensor| tensor.role == role);
+            tensors.map(|tensor| &tensor.name).join(", ")
+        };
+        [step.to_string(), names(TensorRole::Input), brief(&graph.tag()), names(TensorRole::Output)]
+    });
+    output::table(&[">step", "reads", "operations", "writes"], rows);
 }
 
 /// Prints faults, then the fastest plans, then the rest in the order offered. Of several graphs, it
@@ -93,7 +105,11 @@ pub fn print(section: &Section, work: Work, all: bool) {
     let cells = |&(row, offered): &(&PlanRow, i32)| {
         let cells = [
             format!("{}{offered}", if is_chosen(row) { "*" } else { "" }),
-            if one_graph { short(&row.tag) } else { brief(&row.tag) },
+            if one_graph {
+                short(&row.tag)
+            } else {
+                format!("{}_{}", brief(&row.tag.operations), short(&row.tag))
+            },
             letters(&row.notes),
             row.workspace_bytes.map_or("-".into(), output::bytes),
             if row.imprecise { "imprecise".into() } else { row.outcome.to_string() },
@@ -121,7 +137,7 @@ pub fn print(section: &Section, work: Work, all: bool) {
     let counts = section.plans.iter().map(|row| row.outcome).sorted().dedup_with_count();
     let hint = if shown.len() < section.plans.len() { "; --all shows each" } else { "" };
     say!(
-        "plans    {}; # is the order offered{hint}",
+        "plans    {}; # is the place in the list{hint}",
         counts.map(|(count, outcome)| format!("{count} {outcome}")).join(", ")
     );
     if let Some(tag) = &section.chosen {

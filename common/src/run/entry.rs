@@ -167,9 +167,9 @@ fn attempt(request: Request, flags: Flags, report: &mut Report) -> Result<Status
         None => {
             let sheet = Sheet::new(&report.sample, workload.json());
             let result = host::compute(&checker, &sheet, flags.dump.as_deref());
-            say!("cuDNN was not called, so this lesson's graph was neither built nor checked.");
+            say!("The lesson's own steps were not run, so no graph was built or checked.");
             say!(
-                "With --device h100 cuDNN plans it without a GPU. scripts/fetch_cudnn.sh fetches cuDNN."
+                "--device h100 runs those that need no GPU. scripts/fetch_cudnn.sh fetches cuDNN for that."
             );
             (sheet.into(), result)
         }

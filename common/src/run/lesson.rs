@@ -170,7 +170,12 @@ pub fn start(
 /// Runs `steps`, and then tests that the graphs which they recorded fit the workload.
 pub fn run<T>(lesson: &Lesson, steps: impl FnOnce(&Lesson) -> Result<T>) -> Result<T> {
     let value = steps(lesson)?;
-    lesson.wiring.borrow().finish(&*lesson.checker.workload).map(|()| value)
+    let (wiring, workload) = (lesson.wiring.borrow(), &*lesson.checker.workload);
+    wiring.finish(workload)?;
+    match wiring.unread_input(workload).filter(|_| lesson.target.handle().is_none()) {
+        Some(name) => bail!("no graph reads the workload's {name}"),
+        None => Ok(value),
+    }
 }
 
 /// [`Lesson::compare`], for a workload of any type.

@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use cudnn::{Graph, TensorInfo, TensorRole};
 use itertools::Itertools;
 
+use crate::ops::tensor::{Draw, TensorDef};
 use crate::ops::workload::Workload;
 
 /// The tensors that the graphs so far read and write. Graphs pass tensors on by name.
@@ -45,6 +46,18 @@ impl Wiring {
             self.written.extend(graph.writes(tensor).then(|| name.clone()));
         }
         Ok(())
+    }
+
+    /// An input that no graph reads. A GPU's wrong result would show that, and a profile has only this.
+    pub fn unread_input(&self, workload: &dyn Workload) -> Option<&'static str> {
+        let is_data = |ours: &TensorDef| {
+            ours.output.is_none()
+                && ours.input.as_ref().is_some_and(|input| matches!(input.usual, Draw::Normal(_)))
+        };
+        let inputs = workload.tensors().into_iter().filter(is_data);
+        inputs
+            .map(|ours| ours.name)
+            .find(|&name| !self.written.is_empty() && !self.read.contains(name))
     }
 
     /// After the last graph: what they write must be checked or read, and each output written.

@@ -25,3 +25,14 @@ fn a_tensor_that_the_workload_lacks_is_an_error_on_a_profile() {
     assert!(outcome("bias", "y").unwrap_err().starts_with("the graph reads bias, which the"));
     assert!(outcome("b", "out").unwrap_err().starts_with("the graph writes out, which the"));
 }
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn an_input_that_only_the_formula_reads_is_named() {
+    let target = DeviceProfile::bundled(Cudnn::find().unwrap(), "h100").unwrap().into();
+    let problem = Problem::parse(Problem::USUAL).unwrap();
+    let (bare, mut wiring) = (Fused::new(problem.clone()).unwrap(), Wiring::default());
+    wiring.add(&problem.graph().build(&target).unwrap(), &bare).unwrap();
+    assert_eq!(wiring.unread_input(&bare), None);
+    assert_eq!(wiring.unread_input(&bare.like_y("gate")), Some("gate"));
+}

@@ -48,7 +48,9 @@ fn backward(problem: &Attend, deterministic: bool) -> GraphBuilder {
 fn teach(_: &Args, problem: &Attend, lesson: &Lesson) -> Result<()> {
     // The forward graph is that of run_attention, with `saves_statistics` set.
     let deterministic = lesson.flags().deterministic;
-    let plans = lesson.plan_chain(&[problem.forward_graph(), backward(problem, deterministic)])?;
+    let graphs = [problem.forward_graph(), backward(problem, deterministic)];
+    say!("pattern  {}", graphs[1].tag());
+    let plans = lesson.plan_chain(&graphs)?;
     let (saved, weights) = (problem.statistics(), problem.scores(problem.dtype, problem.batch));
     say!(
         "saved    {} of statistics, in place of {} of weights",

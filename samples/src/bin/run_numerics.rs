@@ -32,7 +32,9 @@ fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
     let configs = examine_every_plan(problem, lesson)?;
     // wgrad sums over the whole batch. Plans that split that sum may add the parts in any order.
     let wgrad = problem.with(|problem| problem.op = Op::Wgrad)?;
-    lesson.compare("wgrad", &wgrad, |lesson| examine_every_plan(&wgrad, lesson))?;
+    if wgrad != *problem {
+        lesson.compare("wgrad", &wgrad, |lesson| examine_every_plan(&wgrad, lesson))?;
+    }
     compare_formats(problem, lesson)?;
     print_math_types(&configs);
     Ok(())
@@ -77,7 +79,8 @@ fn compare_formats(problem: &Problem, lesson: &Lesson) -> Result<()> {
             let Some(bench) = lesson.bench()? else {
                 let first = candidates.first_accepted().map(|candidate| short(&candidate.tag));
                 let error = rounding_error(lesson, &problem, name == "tf32")?;
-                let error = error.map_or("-".into(), |error| format!("{error:.1e}"));
+                let error =
+                    error.map_or("too large a problem".into(), |error| format!("{error:.1e}"));
                 return Ok(vec![name.into(), first.unwrap_or_default(), error]);
             };
             let packs =

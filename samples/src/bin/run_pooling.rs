@@ -46,7 +46,7 @@ fn teach(_: &Args, problem: &Pooled, lesson: &Lesson) -> Result<()> {
         graphs.push(backward);
     }
 
-    // In bf16 the heuristics' first choice has a known defect, which this filter passes over.
+    // For bf16 without indices the first choice has a known defect, which this filter passes over.
     let (filter, mut plans) = (lesson.filter().clone().avoid_defects(), Vec::new());
     for graph in graphs {
         let graph = graph.build(lesson.target())?;

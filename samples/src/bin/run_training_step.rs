@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use common::lesson::{Lesson, Sample, say};
+use common::lesson::{Lesson, Sample, chain_table, say};
 use common::ops::conv::Network;
 use cudnn::{Graph, GraphBuilder, Pointwise, Tensor};
 use gpu::{Recording, Timer, Timing};
@@ -73,7 +73,9 @@ fn describe(Network { first, second, .. }: &Network) -> Vec<GraphBuilder> {
 }
 
 fn teach(args: &Args, network: &Network, lesson: &Lesson) -> Result<()> {
-    let plans = lesson.plan_chain(&describe(network))?;
+    let graphs = describe(network);
+    chain_table(&graphs);
+    let plans = lesson.plan_chain(&graphs)?;
     let Some(bench) = lesson.bench()? else { return Ok(()) };
 
     // Tensors of one name are bound to one buffer, and one stream keeps the plans in order.

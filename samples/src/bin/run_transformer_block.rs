@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use common::lesson::{Lesson, Sample, say, table};
+use common::lesson::{Lesson, Sample, chain_table, say, table};
 use common::ops::attention::Block;
 use cudnn::Pointwise::{Add, Mul, Swish};
 use cudnn::{Graph, GraphBuilder, Norm, NormInputs};
@@ -88,6 +88,7 @@ fn describe(block: &Block) -> Vec<GraphBuilder> {
 
 fn teach(args: &Args, block: &Block, lesson: &Lesson) -> Result<()> {
     let graphs = describe(block);
+    chain_table(&graphs);
     let choices = match args.plans {
         1 => lesson.plan_chain(&graphs)?.into_iter().map(|plan| vec![plan]).collect(),
         _ => graphs

@@ -48,6 +48,13 @@ fn flags_are_read_as_people_type_them() {
 }
 
 #[test]
+fn pytorchs_names_are_understood() {
+    let ran = run("run_from_cudnn_get --device cpu --dtype torch.bfloat16 --layout channels_last")
+        .is("host_only");
+    assert_eq!([&ran.json["problem"]["dtype"], &ran.json["problem"]["layout"]], ["bf16", "nhwc"]);
+}
+
+#[test]
 fn a_dump_is_the_same_in_every_layout_and_loads_again() {
     let sandbox = Sandbox::new();
     let lesson = "run_from_heuristics --device host --input 2,3,6,5 --filter 4,3,3,3";

@@ -72,7 +72,8 @@ fn a_good_machine_passes_with_its_identity_in_both_reports() {
         ["GPU-1", "0000:01:00.0", host, "failures=\"0\""].iter().all(|text| xml.contains(text)),
         "{xml}"
     );
-    let one = machine.smoke("--device 1 --only run_dp4a").because("1 run and 1 plan verified");
+    let one =
+        machine.smoke("--device 1 --only run_dp4a").because("gave 1 passed, with 1 plan verified");
     assert_eq!(one.column("results", "device"), [1]);
     machine
         .smoke("--expect-gpus 8 --only run_dp4a")

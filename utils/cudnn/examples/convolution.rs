@@ -33,11 +33,14 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // The heuristics propose kernels, best first. Building a proposal gives a plan.
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let Some(plan) = PlanFilter::new().without_tf32().build_first(&configs).plans().pop() else {
-        return Err(format!("there is no plan:\n{}", graph.refusals()?).into());
+    let filter = PlanFilter::new().without_tf32().without_compiling_for_profiles();
+    let candidates = filter.build_first(&configs);
+    let Some(chosen) = candidates.first_accepted() else {
+        eprintln!("{}", graph.refusals()?);
+        return Err("there is no plan".into());
     };
-    println!("{} needs {} bytes of workspace", plan.tag(), plan.workspace_bytes());
-    let Some(handle) = target.handle() else {
+    println!("cuDNN accepts {}", chosen.tag);
+    let (Some(handle), Ok(plan)) = (target.handle(), &chosen.plan) else {
         println!("planned: there is no GPU here, so nothing was executed.");
         return Ok(());
     };

@@ -73,6 +73,12 @@ impl Pooled {
         }
         require_float(self.dtype, self.layout)?;
         self.pooling().output_dims(&self.input.0).map_err(|error| Invalid(error.to_string()))?;
+        require!(
+            self.indices().is_none() || self.pooling().can_be_indexed(),
+            "--window {}: the backward pass needs one-byte indices, which name at most {} places. --op forward has no such limit",
+            self.window,
+            Pooling::MOST_INDEXED
+        );
         Ok(self)
     }
 

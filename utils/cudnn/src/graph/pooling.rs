@@ -31,12 +31,21 @@ pub struct Pooling {
 }
 
 impl Pooling {
+    /// An index is one byte, so a window with indices has at most this many elements.
+    pub const MOST_INDEXED: u64 = 256;
+
+    /// Whether a byte can tell the places in its window apart.
+    pub fn can_be_indexed(&self) -> bool {
+        self.window.iter().copied().fold(1, u64::saturating_mul) <= Self::MOST_INDEXED
+    }
+
     /// The sizes of y, given those of x.
     pub fn output_dims(&self, x: &[u64]) -> Result<Vec<u64>> {
         let Pooling { window, stride, pad, .. } = self;
         let axes = x.get(2..).unwrap_or_default();
         let has_all = [window, stride, pad].iter().all(|list| list.len() == axes.len());
         require!(has_all && !axes.is_empty(), "{self:?} does not have the spatial axes of {x:?}");
+        require!(!stride.contains(&0), "a stride of {stride:?} never moves the window");
         let size = |axis: usize| {
             let padded = pad[axis].checked_mul(2)?.checked_add(axes[axis])?;
             let steps = padded.checked_sub(window[axis])?.checked_div(stride[axis])?;
@@ -122,6 +131,11 @@ impl Operation for Forward {
     }
 
     fn infer(&self, inputs: &[&TensorInfo]) -> Result<Vec<Inferred>> {
+        require!(
+            !self.has_indices || self.pooling.can_be_indexed(),
+            "a window of {:?} has more places than a one-byte index can name",
+            self.pooling.window
+        );
         require!(
             !self.has_indices || self.pooling.pool == Pool::Max,
             "only a maximum has an index"
