@@ -8,8 +8,8 @@ use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=embedded");
-    // The linker records a need only for a library that it is shown.
-    let needed = link("needed", "libcuda.so.1", None)?;
+    // The linker records a need only for a library that it is shown. Zig's knows one by its ending.
+    let needed = link("needed.so", "libcuda.so.1", None)?;
     link("alias", "libcuda.so", Some(&needed)).map(drop)
 }
 
