@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::bounds::{Bounds, Magnitude};
 use super::verdict::Differences;
-use crate::ops::tensor::{TensorDef, Tensors};
+use crate::ops::tensor::{TensorDef, Tensors, rms};
 use crate::ops::workload::{Precision, Scale, Workload};
 use crate::require;
 
@@ -63,6 +63,14 @@ impl Trial {
             outputs.into_iter().map(with_magnitude).collect()
         });
         all.get(output).ok_or_else(|| anyhow::anyhow!("the reference does not compute {output}"))
+    }
+
+    /// The relative L2 error of these values for one output.
+    pub fn error_of(&self, output: &str, values: impl IntoIterator<Item = f64>) -> Result<f64> {
+        let (expected, size) = self.expected(output)?;
+        let errors: Vec<f64> =
+            values.into_iter().zip(expected).map(|(got, right)| got - right).collect();
+        Ok(rms(&errors) / size.rms)
     }
 
     /// Every output as the host computes it, rounded to its type.

@@ -12,7 +12,6 @@ use super::stop::{self, Stop};
 use crate::check::rig::{Job, Rig};
 use crate::check::timing::{self, Run};
 use crate::check::{blame, kernel_names};
-use crate::ops::tensor::rms;
 use crate::report::output;
 use crate::report::sheet::Sheet;
 use crate::report::status::{Outcome, Status};
@@ -107,9 +106,7 @@ impl Bench {
 
     /// The relative L2 error of an output as it is now, with nothing taken from the GPU on the way.
     pub fn error_from_inputs(&self, output: &str) -> Result<f64> {
-        let (expected, size) = self.rig.checker.given()?.expected(output)?;
-        let errors = self.read(output)?.into_iter().zip(expected).map(|(got, right)| got - right);
-        Ok(rms(&errors.collect_vec()) / size.rms)
+        self.rig.checker.given()?.error_of(output, self.read(output)?)
     }
 
     /// Records the times that [`cudnn::find`] gave these packs, and returns the fastest.

@@ -9,7 +9,6 @@ use super::problem::Problem;
 use super::reference::convolve;
 use crate::numbers::dtype::DType;
 use crate::numbers::float;
-use crate::ops::tensor::rms;
 use crate::ops::workload::Precision;
 use crate::report::output;
 use crate::run::lesson::Lesson;
@@ -54,10 +53,8 @@ pub fn rounding_error(lesson: &Lesson, problem: &Problem, as_tf32: bool) -> Resu
         let round = |&value: &f64| if as_tf32 { float::to_tf32(value) } else { value };
         trial.inputs[name].iter().map(round).collect_vec()
     };
-    let rounded = convolve(problem, &operand(first), &operand(second), Precision::Working);
-    let (expected, size) = trial.expected(result)?;
-    let errors = rounded.iter().zip(expected).map(|(&got, right)| problem.dtype.round(got) - right);
-    Ok(Some(rms(&errors.collect_vec()) / size.rms))
+    let sums = convolve(problem, &operand(first), &operand(second), Precision::Working);
+    trial.error_of(result, sums.into_iter().map(|sum| problem.dtype.round(sum))).map(Some)
 }
 
 /// The fastest plan of another convolution. On a GPU, returns its µs.
