@@ -75,7 +75,7 @@ impl Pooled {
         self.pooling().output_dims(&self.input.0).map_err(|error| Invalid(error.to_string()))?;
         require!(
             self.indices().is_none() || self.pooling().can_be_indexed(),
-            "--window {}: the backward pass needs one-byte indices, which name at most {} places. --op forward has no such limit",
+            "--window {}: the backward pass needs indices of one signed byte, which name at most {} places. --op forward has no such limit",
             self.window,
             Pooling::MOST_INDEXED
         );

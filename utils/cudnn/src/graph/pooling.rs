@@ -31,8 +31,8 @@ pub struct Pooling {
 }
 
 impl Pooling {
-    /// An index is one byte, so a window with indices has at most this many elements.
-    pub const MOST_INDEXED: u64 = 256;
+    /// An index is one signed byte, so a window with indices has at most this many elements.
+    pub const MOST_INDEXED: u64 = 128;
 
     /// Whether a byte can tell the places in its window apart.
     pub fn can_be_indexed(&self) -> bool {
