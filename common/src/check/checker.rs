@@ -46,6 +46,7 @@ pub struct Checker {
     source: Source,
     trials: [OnceCell<Rc<Trial>>; 3],
     cautions: RefCell<BTreeSet<String>>,
+    witness: RefCell<Option<Rc<Trial>>>,
 }
 
 /// One output on its way through the check.
@@ -62,13 +63,18 @@ struct Subject<'a> {
 
 impl Checker {
     pub fn new(workload: Arc<dyn Workload>, source: Source) -> Checker {
-        let (trials, cautions) = Default::default();
-        Checker { tensors: workload.tensors(), workload, source, trials, cautions }
+        let (trials, cautions, witness) = Default::default();
+        Checker { tensors: workload.tensors(), workload, source, trials, cautions, witness }
     }
 
     /// Where the user's inputs, or their results so far, did not fit their types.
     pub fn cautions(&self) -> Vec<String> {
         self.cautions.borrow().iter().cloned().collect()
+    }
+
+    /// The inputs on which the last check failed. They are the user's if those showed the fault.
+    pub fn witness(&self) -> Option<Rc<Trial>> {
+        self.witness.borrow().clone()
     }
 
     pub fn tensor(&self, name: &str) -> Result<&TensorDef> {
@@ -101,12 +107,14 @@ impl Checker {
                 is_tested: false,
             });
         }
+        self.witness.take();
         let exact = self.is_it_right(&mut subjects, machine)?;
         let ran = machine(self.given()?)?;
         if self.source.load.is_some() {
             subjects.iter().try_for_each(|subject| self.mind_range(subject.tensor, &*ran.0))?;
         }
         let mut verdict = how_accurate(&mut subjects, ran)?;
+        self.note_failure(&verdict, self.given()?);
         verdict.fault = verdict.fault.or(exact
             .fault
             .map(|fault| format!("on the inputs that test whether it is right, {fault}")));
@@ -126,9 +134,10 @@ impl Checker {
             }
             let seed = self.source.seed.wrapping_add(redraws);
             let inputs = inputs::generate(&*self.workload, seed, Kind::Usual(Fill::Normal));
-            let ran = machine(&Trial::new(self.workload.clone(), inputs))?;
-            let Verdict { fault, wrong, .. } = how_accurate(&mut subjects, ran)?;
+            let trial = Trial::new(self.workload.clone(), inputs);
+            let Verdict { fault, wrong, .. } = how_accurate(&mut subjects, machine(&trial)?)?;
             (verdict.fault, verdict.wrong) = (fault, wrong);
+            self.note_failure(&verdict, &trial);
         }
         if redraws > 0 {
             machine(self.given()?)?;
@@ -158,15 +167,18 @@ impl Checker {
         how_accurate(&mut [subject], (Box::new(results), None))
     }
 
-    /// Writes the user's inputs and these outputs. A tensor that is both has its input's name.
-    pub fn dump(&self, folder: &Path, outputs: &Tensors) -> Result<()> {
+    /// Writes a trial's inputs and these outputs. A tensor that is both has its input's name.
+    pub fn dump(&self, folder: &Path, trial: &Trial, outputs: &Tensors) -> Result<()> {
         // Inputs that were loaded from this folder stay as the user wrote them, unrounded.
         let real = |folder: &Path| folder.canonicalize().ok();
         let is_source = self.source.load.as_deref().is_some_and(|load| real(load) == real(folder));
+        if is_source && trial.id != self.given()?.id {
+            return Ok(());
+        }
         for TensorDef { name, storage, output, updates, .. } in &self.tensors {
             let is_updated = *updates == Some(name);
             let is_read = !is_source && (output.is_none() || is_updated);
-            if let Some(values) = self.given()?.inputs.get(name).filter(|_| is_read) {
+            if let Some(values) = trial.inputs.get(name).filter(|_| is_read) {
                 npy::write(&folder.join(format!("{name}.npy")), storage, values)?;
             }
             if let Some(values) = outputs.get(name).filter(|_| output.is_some()) {
@@ -175,6 +187,12 @@ impl Checker {
             }
         }
         Ok(())
+    }
+
+    fn note_failure(&self, verdict: &Verdict, trial: &Rc<Trial>) {
+        if !verdict.passed() {
+            self.witness.replace(Some(trial.clone()));
+        }
     }
 
     fn load(&self, folder: &Path) -> Result<Tensors> {
@@ -283,6 +301,7 @@ impl Checker {
                     false => open.push(subject),
                 }
             }
+            self.note_failure(&verdict, self.exact(slot, budget)?);
         }
         Ok(verdict)
     }

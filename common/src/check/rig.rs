@@ -2,6 +2,7 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
@@ -222,6 +223,15 @@ impl Rig {
     /// Runs the job on each trial. Afterwards the user's inputs and their results are on the GPU.
     pub fn check(&self, job: &Job) -> Result<Verdict> {
         self.checker.check(&job.outputs, &|trial| self.run(job, trial))
+    }
+
+    /// Dumps the inputs on which a job fails, with its results. The user's own may not show the fault.
+    pub fn dump_failure(&self, job: &Job, folder: &Path) -> Result<()> {
+        self.check(job)?;
+        let Some(trial) = self.checker.witness() else { return Ok(()) };
+        self.run_over(POISON, job, &trial)?;
+        self.checker.dump(folder, &trial, &self.read_all(&job.names())?)?;
+        self.load(self.checker.given()?, |_| true)
     }
 
     /// Runs once more from the user's inputs as they are now, less what earlier runs have updated.

@@ -93,7 +93,11 @@ impl Bench {
             (true, None) => bail!(Stop::NoPlan("no plan could be executed".into())),
             (true, Some(wrong)) => {
                 wrong.packs().first().inspect(|pack| self.sheet.choose(pack.plan()));
-                settle(self, wrong.packs(), &|| execute(&wrong))?;
+                let run = || execute(&wrong);
+                settle(self, wrong.packs(), &run)?;
+                if let Some(folder) = &self.dump {
+                    self.rig.dump_failure(&self.rig.job(wrong.packs(), &run)?, folder)?;
+                }
                 bail!(Stop::Recorded)
             }
         }
@@ -225,5 +229,6 @@ fn settle(bench: &Bench, packs: &[VariantPack], run: Run) -> Result<()> {
 
 /// Under `--dump`, writes the inputs, and these outputs as they are on the GPU now.
 pub fn dump(Bench { rig, dump, .. }: &Bench, outputs: &[&str]) -> Result<()> {
-    dump.iter().try_for_each(|folder| rig.checker.dump(folder, &rig.read_all(outputs)?))
+    let write = |folder| rig.checker.dump(folder, rig.checker.given()?, &rig.read_all(outputs)?);
+    dump.as_deref().map_or(Ok(()), write)
 }

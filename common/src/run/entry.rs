@@ -199,7 +199,7 @@ fn attempt(request: Request, flags: Flags, report: &mut Report) -> Result<Status
 
     let status = judge(result, &place, report)?;
     if let Some(folder) = flags.dump.filter(|_| status == Status::Planned) {
-        checker.dump(&folder, &checker.given()?.compute(Precision::Reference))?;
+        checker.dump(&folder, checker.given()?, &checker.given()?.compute(Precision::Reference))?;
     }
     Ok(status)
 }

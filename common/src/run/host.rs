@@ -33,7 +33,8 @@ pub fn compute(checker: &Checker, sheet: &Sheet, dump: Option<&Path>) -> Result<
     let headings = ["tensor", "role", "type", "sizes", "as described", "strides", ">memory"];
     output::table(&headings, checker.tensors.iter().map(row));
     sheet.section(|section| section.rel_error = Some(verdict.rel_error));
-    dump.iter().try_for_each(|folder| checker.dump(folder, &run(checker.given()?)))?;
+    dump.iter()
+        .try_for_each(|folder| checker.dump(folder, checker.given()?, &run(checker.given()?)))?;
     ensure!(verdict.passed(), "{verdict}");
     say!(
         "The CPU computed the formula in these types, with a relative error of {} against f64.",

@@ -186,3 +186,21 @@ fn a_gradient_that_cancels_to_nothing_has_no_scale_to_keep() {
     };
     assert!(halved_below(1e-8) && !halved_below(f64::INFINITY));
 }
+
+#[test]
+fn the_inputs_that_showed_a_fault_are_kept_for_the_dump() {
+    let is_whole = |trial: &Trial| trial.inputs["x"].iter().all(|value| value.fract() == 0.0);
+    let checker = checker(Arc::new(conv(SMALL)));
+    let witness = |is_wrong_on: &dyn Fn(&Trial) -> bool| {
+        let run = |trial: &Trial| {
+            let mut outputs = trial.compute(Precision::Reference);
+            each(&mut outputs, "y").filter(|_| is_wrong_on(trial)).for_each(|value| *value += 9.0);
+            outputs
+        };
+        checker.check_on_host(Shortcuts::default(), run).unwrap();
+        checker.witness().map(|trial| is_whole(&trial))
+    };
+    assert_eq!(witness(&is_whole), Some(true));
+    assert_eq!(witness(&|_| true), Some(false));
+    assert_eq!(witness(&|_| false), None);
+}
