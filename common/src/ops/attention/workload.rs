@@ -103,6 +103,13 @@ impl Attend {
         kept
     }
 
+    /// A window may hide keys from every query, and then the others get all of the gradient.
+    fn queries_per_key(&self) -> f64 {
+        let unpadded = Attend { lengths: None, ..self.clone() };
+        let hidden = if self.window.is_some() { unpadded.visible(0, 0).start } else { 0 };
+        self.seq_len as f64 / (self.kv_len - hidden as u64).max(1) as f64
+    }
+
     /// The typical length of a row of weights: 1 where one key has it all, and 1/√n where n share it.
     pub(super) fn concentration(&self, inputs: &Tensors) -> f64 {
         let (heads, queries) = ((self.batch * self.heads) as usize, self.seq_len as usize);
@@ -115,7 +122,10 @@ impl Attend {
                 .filter(|&sum| sum > 0.0)
         };
         let squares: Vec<f64> = (0..64).filter_map(sample).collect();
-        (squares.iter().sum::<f64>() / squares.len().max(1) as f64).sqrt()
+        // Where the samples missed the few queries that see a key, those have few keys to share.
+        let mean =
+            (!squares.is_empty()).then(|| squares.iter().sum::<f64>() / squares.len() as f64);
+        mean.unwrap_or(1.0).sqrt()
     }
 }
 
@@ -198,8 +208,7 @@ impl Workload for Attend {
     fn scale(&self, inputs: &Tensors, output: &str) -> Scale {
         let size = |name| rms(&inputs[name]);
         let weights = self.concentration(inputs) / (1.0 - self.dropout).sqrt();
-        let queries_per_key =
-            ((self.heads / self.kv_heads * self.seq_len) as f64 / self.kv_len as f64).sqrt();
+        let queries_per_key = ((self.heads / self.kv_heads) as f64 * self.queries_per_key()).sqrt();
         let uncancelled = match output {
             "o" => weights * size("v"),
             "dv" => weights * size("do") * queries_per_key,
