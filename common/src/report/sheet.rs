@@ -91,10 +91,18 @@ impl Sheet {
                 row.defect = defect.map(|found| found.defect.id.into());
             }
             let outcome = if verdict.passed() { Outcome::Passed } else { Outcome::Incorrect };
-            let cause =
-                defect.map_or(String::new(), |found| format!("\n  {}", blame::sentence(&found)));
-            let fault = verdict.fault.clone().map(|fault| fault + &cause);
+            let fault = verdict.fault.as_deref().map(|fault| explained(fault, defect));
             row.conclude(outcome, fault.or(verdict.imprecision.clone()));
+        });
+    }
+
+    /// Records that executing a plan gave an error.
+    pub fn set_error(&self, plan: &Plan, outcome: Outcome, error: &str, defect: Option<Match>) {
+        self.row(plan, |row| {
+            if !row.outcome.is_fault() {
+                row.defect = defect.map(|found| found.defect.id.into());
+            }
+            row.conclude(outcome, Some(explained(error, defect)));
         });
     }
 
@@ -114,4 +122,8 @@ impl Sheet {
     pub fn fail(&self, fault: impl Display) {
         self.report(|report| report.other_faults.push(fault.to_string()));
     }
+}
+
+fn explained(fault: &str, defect: Option<Match>) -> String {
+    defect.map_or(fault.into(), |found| format!("{fault}\n  {}", blame::sentence(&found)))
 }

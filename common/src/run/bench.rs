@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
+use cudnn::defects::{self, Symptom};
 use cudnn::{Handle, Plan, Sampling, Timed, VariantPack};
 use gpu::Buffer;
 use itertools::Itertools;
@@ -135,8 +136,14 @@ impl Bench {
     pub fn time(&self, chosen: &impl Packs) -> Result<f64> {
         let packs = chosen.packs();
         for plan in packs.iter().map(VariantPack::plan) {
-            let is_right = self.sheet.row(plan, |row| row.outcome == Outcome::Passed);
-            ensure!(is_right, "{} must pass the check before it is timed", plan.tag());
+            let outcome = self.sheet.row(plan, |row| row.outcome);
+            // It may have passed in this chain, and then failed in another.
+            ensure!(!outcome.is_fault(), Stop::Recorded);
+            ensure!(
+                outcome == Outcome::Passed,
+                "{} must pass the check before it is timed",
+                plan.tag()
+            );
         }
         let run = || packs.iter().try_for_each(|pack| pack.execute(self.handle()));
         choose(self, packs.first().context("there is no plan")?.plan(), packs)?;
@@ -207,11 +214,16 @@ pub fn check_job(bench: &Bench, packs: &[VariantPack], job: &Job) -> Result<Opti
         Status::Failed => Outcome::Failed,
         _ => return Err(error),
     };
-    for pack in packs {
-        sheet.row(pack.plan(), |row| row.conclude(outcome, Some(error.to_string())));
-    }
     // After a kernel's fault the context is lost, and every later plan would be blamed too.
-    rig.gpu().synchronize().map_err(|_| Stop::Recorded)?;
+    let is_alive = rig.gpu().synchronize().is_ok();
+    let mut suspects = packs.iter().filter(|_| is_alive && outcome == Outcome::Failed);
+    let refused = suspects.find(|pack| pack.execute(&rig.handle).is_err());
+    for plan in refused.map_or(packs, std::slice::from_ref).iter().map(VariantPack::plan) {
+        let defect = defects::matching(plan.graph(), plan.tag())
+            .filter(|found| refused.is_some() && found.defect.symptom == Symptom::Refusal);
+        sheet.set_error(plan, outcome, &error.to_string(), defect);
+    }
+    ensure!(is_alive, Stop::Recorded);
     Ok(None)
 }
 

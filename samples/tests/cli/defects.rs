@@ -64,24 +64,42 @@ fn every_reproducer_is_a_valid_problem_and_a_task_of_the_full_level() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn with_other_wheels_each_reproducer_meets_its_own_condition() {
-    let older = crate::support::folder_in("CUDNN_TEST_OLDER");
+    // The FFT engine of the data gradient does not answer for a profile.
+    let is_offered = |defect: &&Defect| is_in_9_19(defect) && defect.id != "dgrad-uneven-padding";
+    meet_their_conditions(KNOWN.iter().filter(is_offered), "CUDNN_TEST_OLDER");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn with_old_wheels_each_mended_defect_meets_its_own_condition() {
+    meet_their_conditions(KNOWN.iter().filter(|defect| !is_in_9_19(defect)), "CUDNN_TEST_9_10");
+}
+
+fn is_in_9_19(defect: &Defect) -> bool {
+    defect.seen.iter().any(|seen| seen.cudnn.0 == 91900)
+}
+
+fn meet_their_conditions(defects: impl Iterator<Item = &'static Defect>, library: &str) {
+    let folder = crate::support::folder_in(library);
     in_parallel(
-        // The FFT engine of the data gradient does not answer for a profile.
-        KNOWN
-            .iter()
-            .filter(|defect| defect.id != "dgrad-uneven-padding")
-            .filter_map(|defect| Some((defect.id, defect.reproducer?))),
+        defects.filter_map(|defect| Some((defect.id, defect.reproducer?))),
         |(id, flags)| {
             let ran = run(&format!(
-                "cudnn_stress {flags} --device h100 --avoid-defects --cudnn {older:?}"
+                "cudnn_stress {flags} --device h100 --avoid-defects --cudnn {folder:?}"
             ));
-            assert!(
-                ran.column("plans", "defect").iter().any(|defect| *defect == id),
-                "{id}\n{}",
-                ran.stderr
-            );
+            let found = ran.column("plans", "defect");
+            assert!(found.iter().any(|defect| *defect == id), "{id}\n{}", ran.stderr);
         },
     );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_filter_that_needs_the_end_padding_is_ranked_without_a_crash() {
+    let problem = "--input 3,1,1,31 --filter 95,1,2,10 --pad 0,6 --post-pad 1 --dtype f32";
+    for op in ["fprop", "dgrad", "wgrad"] {
+        run(&format!("cudnn_stress --op {op} {problem} --avoid-defects")).is("passed");
+    }
 }
 
 #[test]
@@ -160,4 +178,14 @@ fn the_pooling_lesson_keeps_clear_of_the_overrun_in_bf16_alone() {
         let on_engine_3 = ran.list("plans").iter().find(|plan| plan["engine"] == 3).unwrap();
         assert_eq!(on_engine_3["outcome"] == "blocked", is_blocked, "{flags}");
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_plan_that_cannot_execute_brings_no_blame_on_its_neighbour() {
+    let flags = cudnn::defects::by_id("pooling-backward-wants-x").unwrap().reproducer.unwrap();
+    let ran = run(&format!("cudnn_stress {flags}"));
+    let forward = |plan: &&serde_json::Value| plan["tag"].as_str().unwrap().contains("ResampleFwd");
+    let outcomes = ran.list("plans").iter().filter(forward).map(|plan| &plan["outcome"]);
+    assert_eq!(outcomes.unique().collect_vec(), ["passed"]);
 }

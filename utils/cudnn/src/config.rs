@@ -88,6 +88,9 @@ impl Graph {
         if is_matmul && is_old_profile && mode != Heuristic::Fallback {
             return Ok(Default::default());
         }
+        // And this of wgrad-ranking-crashes. Any convolution's ranking may size its output that way.
+        let is_risky = mode == Heuristic::B && self.source().needs_its_end_padding();
+        let mode = if is_risky { Heuristic::A } else { mode };
         match self.target().locked(|| self.query(mode)) {
             // Left there, the log would be taken for the cause of the next error.
             Ok(configs) => Ok((configs, self.target().cudnn().take_last_error())),

@@ -14,6 +14,8 @@ pub enum Symptom {
     Wrong,
     /// Results hold NaN.
     NaN,
+    /// The plan builds, and executing it gives an error.
+    Refusal,
     /// The kernel never ends.
     Hang,
     /// The process dies.

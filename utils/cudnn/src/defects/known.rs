@@ -1,7 +1,8 @@
 //! The list. An entry needs a reproduction on a GPU, and a wrong result a second reference too.
 
+use super::conditions::*;
 use super::defect::{Defect, Sighting, Symptom};
-use crate::{DataType, GraphBuilder, KnobType, PlanTag, TensorInfo, Version};
+use crate::{ConvMode, DataType, TensorInfo, Version};
 
 const fn hopper(cudnn: u32, engines: &'static [u32]) -> Sighting {
     Sighting { cudnn: Version(cudnn), arch: 90, engines }
@@ -32,6 +33,87 @@ pub static KNOWN: &[Defect] = &[
         condition: |graph, tag| tag.operations == "ConvBwdData" && is_padded_unevenly(graph),
     },
     Defect {
+        id: "wgrad-long-stride",
+        symptom: Symptom::Wrong,
+        description: "A run-time compiled weight gradient is wrong when a stride is over 8, as in a vision transformer's patch embedding.",
+        remedy: "Where the stride equals the filter's size, cut the image into patches and use a matmul.",
+        seen: &[hopper(91400, &[70]), hopper(91900, &[70])],
+        reproducer: Some(
+            "--op wgrad --input 1,8,32,32 --filter 8,8,1,1 --stride 9 --dtype f16 --layout nhwc --engine 70",
+        ),
+        condition: |graph, tag| tag.operations == "ConvBwdFilter" && longest_stride(graph) > 8,
+    },
+    Defect {
+        id: "dgrad-flipped-stride-gaps",
+        symptom: Symptom::Wrong,
+        description: "A strided data gradient with a flipped filter can leave elements unwritten that no tap reaches, and that should be zero. It was seen where both the stride and the padding exceed the filter.",
+        remedy: "Flip the filter yourself, and ask for a correlation.",
+        seen: &[hopper(91400, &[59, 64]), hopper(91900, &[59, 64])],
+        reproducer: Some(
+            "--op dgrad --input 1,1,1,3 --filter 1,1,1,1 --pad 0,2 --stride 3 --mode convolution --dtype f16 --layout nhwc",
+        ),
+        condition: |graph, tag| {
+            let is_flipped =
+                graph.geometry().is_some_and(|conv| conv.mode == ConvMode::Convolution);
+            tag.operations == "ConvBwdData" && is_flipped && longest_stride(graph) > 1
+        },
+    },
+    Defect {
+        id: "dgrad-last-group-unwritten",
+        symptom: Symptom::Wrong,
+        description: "A grouped data gradient can leave its last group unwritten when the number of groups is odd.",
+        remedy: "Add a group of zeros.",
+        seen: &[hopper(91400, &[22, 46]), hopper(91900, &[22, 40, 46])],
+        reproducer: Some("--op dgrad --input 1,99,1 --filter 132,3,1 --dtype bf16 --layout nhwc"),
+        condition: |graph, tag| tag.operations == "ConvBwdData" && has_odd_groups(graph),
+    },
+    Defect {
+        id: "wgrad-odd-groups-overruns",
+        symptom: Symptom::Wrong,
+        description: "A grouped weight gradient can write one group more than there is when the number of groups is odd. Its values are right, and the memory after them is overwritten.",
+        remedy: "Add a group of zeros.",
+        seen: &[hopper(91900, &[9])],
+        reproducer: Some("--op wgrad --input 1,12,1 --filter 12,4,1 --dtype f16 --layout nhwc"),
+        condition: |graph, tag| tag.operations == "ConvBwdFilter" && has_odd_groups(graph),
+    },
+    Defect {
+        id: "dgrad-winograd-wide-padding",
+        symptom: Symptom::Wrong,
+        description: "The Winograd data gradient of a 5×5 filter can be wrong in its last row when the padding is over 4.",
+        remedy: "Pad by at most 4, and write the rest of the padding into the input.",
+        seen: &[hopper(91400, &[7]), hopper(91900, &[7])],
+        reproducer: Some(
+            "--op dgrad --input 1,1,26,5 --filter 1,1,5,5 --pad 6,0 --dtype bf16 --layout nchw --seed 12",
+        ),
+        condition: |graph, tag| {
+            let is_5x5 =
+                graph.first_convolution().is_some_and(|[_, w, _]| w.spec.dims()[2..] == [5, 5]);
+            let is_wide =
+                graph.padding().is_some_and(|[before, _]| before.iter().any(|&pad| pad > 4));
+            tag.operations == "ConvBwdData" && is_5x5 && is_wide
+        },
+    },
+    Defect {
+        id: "fprop-last-pixels-unwritten",
+        symptom: Symptom::Wrong,
+        description: "A run-time compiled convolution leaves its last few pixels unwritten when the whole batch has more than 2²⁴ of them, and f32 rounds their number down to whole tiles.",
+        remedy: "Split the batch, so that each part has at most 2²⁴ output pixels.",
+        seen: &[hopper(91400, &[71]), hopper(91900, &[71])],
+        reproducer: Some(
+            "--input 97,1,257,673 --filter 1,1,1,1 --dtype f32 --layout nchw --engine 71 --compile-limit 1",
+        ),
+        condition: |graph, tag| tag.operations == "ConvFwd" && loses_pixels_in_f32(graph),
+    },
+    Defect {
+        id: "wgrad-ranking-crashes",
+        symptom: Symptom::Crash,
+        description: "Heuristic B crashes on a GPU when it ranks a weight gradient whose filter fits only because an axis has more padding at its end than at its start.",
+        remedy: "Ask heuristic A instead. `Graph::heuristics` does that.",
+        seen: &[hopper(91400, &[]), hopper(91900, &[])],
+        reproducer: None,
+        condition: |_, _| false,
+    },
+    Defect {
         id: "dgrad-split-sum-hangs",
         symptom: Symptom::Hang,
         description: "A run-time compiled data gradient builds and then never ends when the knob SPLIT_K_SLC splits its sum.",
@@ -59,6 +141,26 @@ pub static KNOWN: &[Defect] = &[
             "--family matmul --batch 2 --m 8 --n 8 --k 8 --epilogue bias --dtype f32 --unfused",
         ),
         condition: |graph, _| graph.is_pointwise() && broadcasts_over_batch(graph),
+    },
+    Defect {
+        id: "matmul-int8-odd-rows",
+        symptom: Symptom::Wrong,
+        description: "A matmul that converts int8 weights is wrong when K is over 32, and the rows of an operand are not a multiple of 4 bytes apart. The heuristics' first choice is often among the wrong plans.",
+        remedy: "Pad the rows of both operands to a multiple of 4 bytes.",
+        seen: &[hopper(91400, &[7]), hopper(91900, &[7])],
+        reproducer: Some(
+            "--family matmul --batch 1 --m 16 --n 16 --k 33 --dtype f16 --weights i8 --transpose both --engine 7 --compile-limit 3",
+        ),
+        condition: |graph, tag| tag.operations.contains("IDENTITY_Matmul") && has_odd_rows(graph),
+    },
+    Defect {
+        id: "matmul-epilogue-early",
+        symptom: Symptom::NaN,
+        description: "On a busy GPU, a matmul with int8 weights can read its epilogue's operand before the plan just ahead of it has written that.",
+        remedy: "Wait for the stream between the two plans.",
+        seen: &[hopper(91400, &[4]), hopper(91900, &[4])],
+        reproducer: None,
+        condition: |_, tag| tag.operations == "IDENTITY_Matmul_SWISH_FWD_MUL",
     },
     Defect {
         id: "instance-norm-dscale",
@@ -93,6 +195,17 @@ pub static KNOWN: &[Defect] = &[
         },
     },
     Defect {
+        id: "pooling-backward-wants-x",
+        symptom: Symptom::Refusal,
+        description: "For some padded windows the fallback list has a plan for average pooling's backward pass that builds, and then asks for an x that the graph does not have.",
+        remedy: "Take one of the plans that come before it in the list.",
+        seen: &[hopper(91400, &[1]), hopper(91900, &[1])],
+        reproducer: Some(
+            "--family pooling --kind avg --input 1,1,1,1 --window 2 --stride 1,2 --pad 1 --op backward",
+        ),
+        condition: |graph, _| graph.inputs_of("ResampleBwd", "Average").is_some(),
+    },
+    Defect {
         id: "attention-dq-nan",
         symptom: Symptom::NaN,
         description: "Attention's dQ is NaN when the number of keys is 64 past a multiple of 128, and all of a query's scores are far below zero.",
@@ -113,6 +226,34 @@ pub static KNOWN: &[Defect] = &[
         condition: |graph, _| backward_scores(graph).is_some_and(|[queries, _]| queries == 1),
     },
     Defect {
+        id: "attention-last-keys-nan",
+        symptom: Symptom::NaN,
+        description: "Attention's dQ is NaN when the number of keys is no multiple of 128, no lengths are given, and all of a query's scores are far below zero.",
+        remedy: "Give the keys' true lengths, or use cuDNN 9.19.",
+        seen: &[hopper(91400, &[1, 2])],
+        reproducer: Some(
+            "--family attention --op backward --batch 1 --heads 1 --seq-len 8 --kv-len 49",
+        ),
+        condition: |graph, tag| {
+            let has_lengths = tag.operations.contains("CMP_LT_CMP_LT");
+            !has_lengths && backward_scores(graph).is_some_and(|[_, keys]| keys % 128 != 0)
+        },
+    },
+    Defect {
+        id: "attention-ragged-wide-heads",
+        symptom: Symptom::Wrong,
+        description: "On ragged tensors, attention's dK and dV are written only for the first 128 elements of each head.",
+        remedy: "Pad the sequences to one length and give their true lengths, or use cuDNN 9.19.",
+        seen: &[hopper(91400, &[2])],
+        reproducer: Some(
+            "--family attention --op backward --batch 1 --heads 1 --head-dim 136 --lengths 40 --ragged",
+        ),
+        condition: |graph, _| {
+            let is_wide = |q: &TensorInfo| q.is_ragged() && q.spec.dims().last() > Some(&128);
+            backward_scores(graph).is_some() && operands(graph).is_some_and(|[q, _]| is_wide(q))
+        },
+    },
+    Defect {
         id: "matmul-ranking-crashes",
         symptom: Symptom::Crash,
         description: "Heuristics A and B divide by zero when they rank a matmul's engines for a device profile.",
@@ -122,23 +263,3 @@ pub static KNOWN: &[Defect] = &[
         condition: |_, _| false,
     },
 ];
-
-fn is_padded_unevenly(graph: &GraphBuilder) -> bool {
-    graph.padding().is_some_and(|[before, after]| before != after)
-}
-
-fn splits_its_sum(tag: &PlanTag) -> bool {
-    tag.knobs.get(&KnobType::SPLIT_K_SLC).is_some_and(|&slices| slices > 1)
-}
-
-fn broadcasts_over_batch(graph: &GraphBuilder) -> bool {
-    let dims = || graph.tensors().iter().map(|tensor| tensor.spec.dims());
-    dims().any(|dims| matches!(dims, [(2..), _, _])) && dims().any(|dims| matches!(dims, [1, _, _]))
-}
-
-/// The numbers of queries and keys, if this is attention's backward pattern with its five products.
-fn backward_scores(graph: &GraphBuilder) -> Option<[u64; 2]> {
-    let [q, k, ..] = graph.inputs_of("Matmul", "")?[..] else { return None };
-    let sizes = [*q.spec.dims().get(2)?, *k.spec.dims().get(3)?];
-    (graph.tag().matches("Matmul").count() == 5).then_some(sizes)
-}

@@ -10,6 +10,7 @@
 //! # }
 //! ```
 
+mod conditions;
 mod defect;
 mod known;
 

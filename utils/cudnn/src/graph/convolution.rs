@@ -3,6 +3,7 @@
 use std::any::Any;
 
 use cudnn_sys::cudnnConvolutionMode_t as RawMode;
+use itertools::izip;
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Node, Operation, Port};
@@ -26,9 +27,9 @@ pub struct Conv {
     axes: usize,
     pre_pad: Vec<u64>,
     post_pad: Vec<u64>,
-    stride: Vec<u64>,
+    pub(crate) stride: Vec<u64>,
     dilation: Vec<u64>,
-    mode: ConvMode,
+    pub(crate) mode: ConvMode,
     alpha: f64,
 }
 
@@ -132,9 +133,21 @@ impl GraphBuilder {
 
     /// The first convolution's padding, at the start and at the end of each axis.
     pub(crate) fn padding(&self) -> Option<[&[u64]; 2]> {
+        self.geometry().map(|conv| [&conv.pre_pad[..], &conv.post_pad])
+    }
+
+    /// The first convolution's.
+    pub(crate) fn geometry(&self) -> Option<&Conv> {
         let mut operations = self.nodes.iter().map(|node| &*node.operation as &dyn Any);
-        let Convolution { conv, .. } = operations.find_map(|any| any.downcast_ref())?;
-        Some([&conv.pre_pad, &conv.post_pad])
+        operations.find_map(|any| any.downcast_ref()).map(|Convolution { conv, .. }| conv)
+    }
+
+    /// Whether its filter would not fit, were each axis padded at its end as at its start.
+    pub(crate) fn needs_its_end_padding(&self) -> bool {
+        self.geometry().zip(self.first_convolution()).is_some_and(|(conv, [x, w, _])| {
+            izip!(&x.spec.dims()[2..], &w.spec.dims()[2..], &conv.pre_pad, &conv.dilation)
+                .any(|(size, taps, pad, dilation)| size + 2 * pad <= (taps - 1) * dilation)
+        })
     }
 
     /// The x, w and y of the first convolution, whichever of them it computes.

@@ -21,7 +21,7 @@ impl GraphBuilder {
     }
 
     pub(super) fn is_ragged(&self, tensor: Tensor) -> bool {
-        self.index(tensor).is_ok_and(|index| self.tensors[index].offsets.is_some())
+        self.index(tensor).is_ok_and(|index| self.tensors[index].is_ragged())
     }
 
     /// What the graph knows of a tensor now. After a mistake it is some other tensor.

@@ -94,6 +94,10 @@ pub(super) struct Stored {
 }
 
 impl TensorInfo {
+    pub(crate) fn is_ragged(&self) -> bool {
+        self.offsets.is_some()
+    }
+
     /// `earlier` has the descriptors of the tensors before it.
     pub(super) fn lower(
         &self,
