@@ -287,6 +287,16 @@ fn on_gpu_every_family_passes_on_even_and_odd_sizes() {
     check_all(problems.map(|(problem, deterministic)| Case { deterministic, ..Case::of(problem) }));
 }
 
+/// With many short rows one block walks through several, and must carry nothing from one to the next.
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_the_rows_that_one_block_walks_stay_apart() {
+    let sequences = [(DType::Bf16, 32, 520), (DType::F16, 9, 1101), (DType::F32, 8, 30)]
+        .map(|(dtype, dim, seq_len)| Sequence { batch: 150, dim, seq_len, dtype });
+    let wide = Sequence { batch: 5, dim: 1056, seq_len: 1500, dtype: DType::Bf16 };
+    check_all(sequences.into_iter().chain([wide]).flat_map(families).map(Case::of));
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_the_widest_filters_and_70_001_channels_pass() {

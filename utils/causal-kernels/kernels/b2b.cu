@@ -11,15 +11,14 @@ constexpr int PROJ_HALO = Projection::HALO, MIXER_HALO = Offsets<WIDTH, PAST>::H
 static_assert(PROJ_HALO + MIXER_HALO <= TILE, "one extra tile must cover both halos");
 
 // Row i of the three that x has for each channel.
-DEVICE Rows third(Rows rows, int i) {
-    rows.origin = 3 * rows.origin + i64(i) * rows.len;
-    rows.channel = 3 * rows.channel + i;
-    return rows;
+DEVICE Position third(Position at, int i) {
+    at.origin = 3 * at.origin + i64(i) * at.len;
+    return at;
 }
 
 struct Projections {
     Projection filters[3];
-    Element x[3][Projection::WINDOW];
+    Element x[3][Projection::PLANE];
 
     DEVICE Tile compute(int i) const {
         Tile sums = {};
@@ -32,25 +31,28 @@ struct Projections {
 struct Memory {
     Projections p;
     Band<WIDTH, PAST> mixer;
-    Element gate[Offsets<WIDTH, PAST>::WINDOW];
+    Element gate[Offsets<WIDTH, PAST>::PLANE];
 };
 
 // A stretch that starts inside its row first computes one more tile, for the mixer's halo.
 KERNEL causal_forward(Input x, Input w_proj, Input w_mixer, Input skips, Output y, Output y_gated,
-                      i64 batch, i64 len, i64 per_row, i64 tiles) {
-    const Stretch stretch(batch, len, per_row, tiles);
-    const Rows& rows = stretch.rows;
-    const i64 earliest = max(stretch.start - TILE, 0ll);
-    Incoming<PROJ_HALO + TILE> xs[3];
-    UNROLLED(i, 3) xs[i].fetch(x, third(rows, i), earliest - PROJ_HALO);
+                      i64 batch, i64 len, i64 tiles_in_row, i64 tiles) {
+    const Stretch stretch(batch, len, tiles_in_row, tiles);
+    const i64 channel = stretch.channel;
+    Cargo<PROJ_HALO + TILE> xs[3];
+    Position next = stretch[stretch.wider_start()];
+    auto fetch = [&] { UNROLLED(i, 3) xs[i].fetch(x, third(next, i) - PROJ_HALO); };
+    fetch();
     Memory& memory = zeroed_memory<Memory>();
-    UNROLLED(i, 3) fill_bands(memory.p.filters[i], w_proj, third(rows, i));
-    fill_bands(memory.mixer, w_mixer, rows);
-    const Tile skip = Tile::filled(widen(skips[rows.channel], 0));
+    UNROLLED(i, 3) fill_bands(memory.p.filters[i], w_proj, 3 * channel + i);
+    fill_bands(memory.mixer, w_mixer, channel);
+    const Tile skip = Tile::filled(widen(skips[channel], 0));
 
-    for (i64 t = earliest; t < stretch.end; t += TILE) {
-        UNROLLED(i, 3) xs[i].stage(memory.p.x[i], third(rows, i), t - PROJ_HALO);
-        if (t + TILE < stretch.end) UNROLLED(i, 3) xs[i].fetch(x, third(rows, i), t + TILE - PROJ_HALO);
+    for (u32 tile = stretch.wider_start(); tile < stretch.end; tile++) {
+        const Position at = next;
+        UNROLLED(i, 3) xs[i].stage(memory.p.x[i], third(at, i) - PROJ_HALO);
+        next = at.ends_row() ? stretch[tile + 1] : at + TILE;
+        if (tile + 1 < stretch.end) fetch();
         __syncwarp();
         Tile p0 = memory.p.compute(0), gate = memory.p.compute(1) * memory.p.compute(2);
         gate.write(memory.gate + MIXER_HALO);
@@ -60,11 +62,11 @@ KERNEL causal_forward(Input x, Input w_proj, Input w_mixer, Input skips, Output 
         mixed.write(memory.p.x[0]);
         (mixed * p0).write(memory.p.x[1]);
         __syncwarp();
-        if (t >= stretch.start) {
-            store_tile(y, rows, t, memory.p.x[0]);
-            store_tile(y_gated, rows, t, memory.p.x[1]);
+        if (tile >= stretch.start) {
+            Cargo<TILE>::store(y, at, memory.p.x[0]);
+            Cargo<TILE>::store(y_gated, at, memory.p.x[1]);
         }
-        keep_as_halo<MIXER_HALO>(memory.gate, memory.gate + TILE);
+        keep_as_halo<MIXER_HALO>(memory.gate, memory.gate + TILE, at.ends_row());
         __syncwarp();
     }
 }
@@ -74,39 +76,41 @@ struct Memory {
     Band<PROJ_WIDTH, FUTURE> transposed[3];
     Band<WIDTH, FUTURE> mixer;
     // dy arrives in the plane of dmixed, and y in that of dp[0].
-    Element gate[TILE], dmixed[Offsets<WIDTH, FUTURE>::WINDOW], dp[3][Projection::WINDOW];
+    Element gate[TILE], dmixed[Offsets<WIDTH, FUTURE>::PLANE], dp[3][Projection::PLANE];
 };
 
-// The walk goes back in time, as in tiles.cu.
+// The walk goes back in time, as in pipeline.cuh.
 KERNEL causal_backward(Input x, Input w_proj, Input w_mixer, Input skips, Input y, Input dy, Output dx,
                        float* dw_proj, float* dw_mixer, float* dskip, i64 batch, i64 len,
-                       i64 per_row, i64 tiles, i64 part_stride) {
-    const Stretch stretch(batch, len, per_row, tiles);
-    const Rows& rows = stretch.rows;
-    const i64 latest = stretch.is_last ? stretch.end - TILE : stretch.end;
-    Incoming<PROJ_HALO + TILE> xs[3];
-    Incoming<TILE> ys, dys;
-    auto fetch = [&](i64 t) {
-        UNROLLED(i, 3) xs[i].fetch(x, third(rows, i), t - PROJ_HALO);
-        ys.fetch(y, rows, t);
-        dys.fetch(dy, rows, t);
+                       i64 tiles_in_row, i64 tiles, i64 part_stride) {
+    const Stretch stretch(batch, len, tiles_in_row, tiles);
+    const i64 channel = stretch.channel;
+    Cargo<PROJ_HALO + TILE> xs[3];
+    Cargo<TILE> ys, dys;
+    Position next = stretch[stretch.wider_end() - 1];
+    auto fetch = [&] {
+        UNROLLED(i, 3) xs[i].fetch(x, third(next, i) - PROJ_HALO);
+        ys.fetch(y, next);
+        dys.fetch(dy, next);
     };
-    fetch(latest);
+    fetch();
     Memory& memory = zeroed_memory<Memory>();
     UNROLLED(i, 3) {
-        fill_bands(memory.p.filters[i], w_proj, third(rows, i));
-        fill_bands(memory.transposed[i], w_proj, third(rows, i));
+        fill_bands(memory.p.filters[i], w_proj, 3 * channel + i);
+        fill_bands(memory.transposed[i], w_proj, 3 * channel + i);
     }
-    fill_bands(memory.mixer, w_mixer, rows);
-    const Tile skip = Tile::filled(widen(skips[rows.channel], 0));
+    fill_bands(memory.mixer, w_mixer, channel);
+    const Tile skip = Tile::filled(widen(skips[channel], 0));
     BandGradient<PROJ_WIDTH, PAST> proj_sums[3];
     BandGradient<WIDTH, FUTURE> mixer_sums;
 
-    for (i64 t = latest; t >= stretch.start; t -= TILE) {
-        UNROLLED(i, 3) xs[i].stage(memory.p.x[i], third(rows, i), t - PROJ_HALO);
-        ys.stage(memory.dp[0], rows, t);
-        dys.stage(memory.dmixed, rows, t);
-        if (t > stretch.start) fetch(t - TILE);
+    for (u32 tile = stretch.wider_end(); tile-- > stretch.start;) {
+        const Position at = next;
+        UNROLLED(i, 3) xs[i].stage(memory.p.x[i], third(at, i) - PROJ_HALO);
+        ys.stage(memory.dp[0], at);
+        dys.stage(memory.dmixed, at);
+        next = stretch[tile - 1];
+        if (tile > stretch.start) fetch();
         __syncwarp();
         Tile dgated = Tile::read(memory.dmixed), dmixed = dgated * memory.p.compute(0);
         (dgated * Tile::read(memory.dp[0])).write(memory.dp[0]);
@@ -118,24 +122,24 @@ KERNEL causal_backward(Input x, Input w_proj, Input w_mixer, Input skips, Input 
         (dgate * p2).write(memory.dp[1]);
         (dgate * p1).write(memory.dp[2]);
         __syncwarp();
-        if (t < stretch.end) {
+        if (tile < stretch.end) {
             Tile results[3] = {};
-            mixer_sums.add<1>(memory.dmixed, {memory.gate});
+            mixer_sums.add(memory.dmixed, memory.gate);
             UNROLLED(i, 3) {
-                proj_sums[i].add<1>(memory.p.x[i], {memory.dp[i]});
+                proj_sums[i].add(memory.p.x[i], memory.dp[i]);
                 memory.transposed[i].apply(memory.dp[i], results[i]);
             }
             __syncwarp();
             UNROLLED(i, 3) results[i].write(memory.p.x[i]);
             __syncwarp();
-            UNROLLED(i, 3) store_tile(dx, third(rows, i), t, memory.p.x[i]);
+            UNROLLED(i, 3) Cargo<TILE>::store(dx, third(at, i), memory.p.x[i]);
         }
-        keep_as_halo<MIXER_HALO>(memory.dmixed + TILE, memory.dmixed);
-        UNROLLED(i, 3) keep_as_halo<PROJ_HALO>(memory.dp[i] + TILE, memory.dp[i]);
+        keep_as_halo<MIXER_HALO>(memory.dmixed + TILE, memory.dmixed, at.starts_row());
+        UNROLLED(i, 3) keep_as_halo<PROJ_HALO>(memory.dp[i] + TILE, memory.dp[i], at.starts_row());
         __syncwarp();
     }
 
-    const i64 channel = rows.channel, slot = stretch.part * part_stride;
+    const i64 slot = stretch.part * part_stride;
     UNROLLED(i, 3) proj_sums[i].finish([&](int tap, float total) {
         atomicAdd(dw_proj + slot + (3 * channel + i) * PROJ_WIDTH + tap, total);
     });

@@ -6,13 +6,26 @@
 // same product the other way round, summed along its diagonals.
 //
 // The sixteen rows of a product lie GROUPS groups apart, so the fragment that one row loads serves
-// GROUPS products. An odd GROUPS spreads the rows over all banks.
+// GROUPS products.
 //
-// f32, and GPUs before sm_80, do the same two operations with FMAs.
+// f32, and GPUs before sm_80, do the same two operations with FMAs. They need an odd GROUPS.
+//
+// The host also defines GROUPS and PLANE_ROWS.
 
 #define TENSOR_CORES (SM80 && ELEMENT != F32)
 
-constexpr int TILE = 128 * GROUPS;
+constexpr int ROW = 8 * GROUPS, TILE = 16 * ROW;
+
+// Where a sample lies in its plane, the shared memory of one channel's tile and halo.
+//
+// Eight rows are read at once, and must fall in different banks. With an odd GROUPS they do, in the
+// order of time. Otherwise a plane has the first group of all its PLANE_ROWS rows, then the second.
+DEVICE constexpr u32 spot(u32 sample) {
+    if (GROUPS % 2) return sample;
+    return 8 * (sample / 8 % GROUPS * PLANE_ROWS + sample / ROW) + sample % 8;
+}
+
+DEVICE u32 spot_of_row(u32 row) { return row * spot(ROW); }
 
 enum Direction { PAST, FUTURE };
 
@@ -23,7 +36,8 @@ struct Offsets {
     static constexpr int BLOCKS = HALO / 8 + 1;
     static constexpr int FIRST = D == PAST ? HALO - (K - 1) : 0;
     // Fragments come in pairs, so one group past the end is read too. It stays zero.
-    static constexpr int WINDOW = TILE + HALO + 8;
+    static constexpr int PLANE = GROUPS % 2 ? TILE + HALO + 8 : PLANE_ROWS * ROW;
+    static_assert(PLANE >= TILE + HALO + 8, "the host must allow more rows");
 
     static DEVICE int tap(int u) { return D == PAST ? u - FIRST : K - 1 - u; }
     static DEVICE bool has(int u) { return FIRST <= u && u < FIRST + K; }
@@ -36,7 +50,7 @@ struct Tile {
 
     static DEVICE int place(int pair) {
         if (!TENSOR_CORES) return lane() * SIZE + 2 * pair;
-        return 8 * ((lane() / 4 + pair % 2 * 8) * GROUPS + pair / 2) + lane() % 4 * 2;
+        return spot_of_row(lane() / 4 + pair % 2 * 8) + spot(pair / 2 * 8) + lane() % 4 * 2;
     }
     static DEVICE Tile filled(float value) {
         Tile tile;
@@ -114,36 +128,42 @@ struct alignas(16) Band : Offsets<K, D> {
                                       : __float_as_uint(widen(at(entry), 0));
     }
 
+    // With two TERMS, a sample is the sum of its place in `window` and that in `rest`.
+    template <int TERMS = 1>
+    DEVICE void apply(const Element* window, Tile& sums, const Element* rest = nullptr) const {
 #if TENSOR_CORES
-    DEVICE void apply(const Element* window, Tile& sums) const {
         const u32* mine = entries + 7 + lane() % 4 * 2 - lane() / 4;
         u32 blocks[O::BLOCKS + 2] = {};  // with a zero block at each end
         UNROLLED(d, O::BLOCKS) blocks[d + 1] = mine[8 * d];
-        UNROLLED(pair, (GROUPS + O::BLOCKS) / 2) {
+        // A product takes two groups: a group and the next, or the same group of both terms.
+        constexpr int STEP = 2 / TERMS;
+        const Element* second = TERMS == 1 ? window + spot(8) : rest;
+        const Element* row = (lane() < 16 ? window : second) + spot_of_row(lane() % 16);
+        UNROLLED(load, (GROUPS + O::BLOCKS - 2) / STEP + 1) {
             u32 samples[4];
-            load_matrices(samples, window + 8 * (lane() % 16 * GROUPS + 2 * pair + lane() / 16));
+            load_matrices(samples, row + spot(8 * STEP * load));
             UNROLLED(group, GROUPS) {
-                int d = 2 * pair - group;
-                if (-1 <= d && d < O::BLOCKS) {
-                    multiply_add(sums.at + 4 * group, samples, blocks[d + 1], blocks[d + 2]);
+                int d = STEP * load - group;
+                if (-STEP < d && d < O::BLOCKS) {
+                    multiply_add(sums.at + 4 * group, samples, blocks[d + 1], blocks[d + STEP]);
                 }
             }
         }
-    }
 #else
-    DEVICE void apply(const Element* window, Tile& sums) const {
-        auto samples = reinterpret_cast<const Packed<4>*>(window) + lane() * GROUPS;
+        UNROLLED(term, TERMS) {
+            auto samples = reinterpret_cast<const Packed<4>*>(term ? rest : window) + lane() * GROUPS;
 #pragma unroll 2
-        for (int d = 0; d < O::BLOCKS; d++) {
-            Packed<4> near[GROUPS + 2];
-            UNROLLED(p, GROUPS + 2) near[p] = samples[2 * d + p];
-            UNROLLED(u, 8) {
-                float tap = __uint_as_float(entries[8 * d + u]);
-                UNROLLED(i, Tile::SIZE) sums.at[i] += tap * near[(i + u) / 4][(i + u) % 4];
+            for (int d = 0; d < O::BLOCKS; d++) {
+                Packed<4> near[GROUPS + 2];
+                UNROLLED(p, GROUPS + 2) near[p] = samples[2 * d + p];
+                UNROLLED(u, 8) {
+                    float tap = __uint_as_float(entries[8 * d + u]);
+                    UNROLLED(i, Tile::SIZE) sums.at[i] += tap * near[(i + u) / 4][(i + u) % 4];
+                }
             }
         }
-    }
 #endif
+    }
 };
 
 // A filter's gradient in one warp's registers: Σ tile[t] · window[t + u] for each offset u.
@@ -152,23 +172,26 @@ struct BandGradient : Offsets<K, D> {
     using O = Offsets<K, D>;
 
 #if TENSOR_CORES
+    // A product makes two 8×8 blocks, d and d + PAIRS. A lane has two sums of each.
     static constexpr int PAIRS = (O::BLOCKS + 1) / 2;
-    float sums[4 * PAIRS + 2] = {};  // two of each 8×8 block, and a zero block at the end
+    float sums[PAIRS][4] = {};
 
-    // `tiles` are the terms of one tile, each in a plane of its own.
-    template <int TERMS>
-    DEVICE void add(const Element* window, const Element* const (&tiles)[TERMS]) {
+    DEVICE float sum(int d, int i) const { return d < O::BLOCKS ? sums[d % PAIRS][d / PAIRS * 2 + i] : 0; }
+
+    template <int TERMS = 1>
+    DEVICE void add(const Element* window, const Element* tile, const Element* rest = nullptr) {
         u32 factors[GROUPS][4];
-        const Element* term = lane() < 16 ? tiles[0] : tiles[TERMS - 1];
-        UNROLLED(group, GROUPS) load_transposed(factors[group], term + 8 * (lane() % 16 * GROUPS + group));
-        int row = lane() % 8 + lane() / 16 * 8, second = lane() / 8 % 2;
-        UNROLLED(start, GROUPS + 2 * (PAIRS - 1)) {
+        const Element* term = (lane() < 16 || TERMS == 1 ? tile : rest) + spot_of_row(lane() % 16);
+        UNROLLED(group, GROUPS) load_transposed(factors[group], term + spot(8 * group));
+        const Element* row = window + spot_of_row(lane() % 8 + lane() / 16 * 8);
+        UNROLLED(start, GROUPS + PAIRS - 1) {
             u32 samples[4];
-            load_transposed(samples, window + 8 * (row * GROUPS + start + second));
-            UNROLLED(group, GROUPS) UNROLLED(t, TERMS) {
+            int first = spot(8 * start), apart = spot(8 * (start + PAIRS)) - first;
+            load_transposed(samples, row + lane() / 8 % 2 * apart + first);
+            UNROLLED(t, TERMS) UNROLLED(group, GROUPS) {
                 int d = start - group;
-                if (0 <= d && d < 2 * PAIRS && d % 2 == 0) {
-                    multiply_add(sums + 2 * d, samples, factors[group][2 * t], factors[group][2 * t + 1]);
+                if (0 <= d && d < PAIRS) {
+                    multiply_add(sums[d], samples, factors[group][2 * t], factors[group][2 * t + 1]);
                 }
             }
         }
@@ -183,7 +206,7 @@ struct BandGradient : Offsets<K, D> {
             float total = 0;
             UNROLLED(i, 2) {
                 int column = lane() % 4 * 2 + i;
-                float offered = row < column ? sums[2 * d + 2 + i] : sums[2 * d + i];
+                float offered = row < column ? sum(d + 1, i) : sum(d, i);
                 total += __shfl_sync(WARP, offered, lane() + 4 * column);
             }
             UNROLLED(i, 2) total += __shfl_xor_sync(WARP, total, 1 << i);
@@ -195,15 +218,15 @@ struct BandGradient : Offsets<K, D> {
     static constexpr int ACROSS = K <= 8 ? 1 : K <= 16 ? 2 : K <= 32 ? 4 : K <= 64 ? 8 : K <= 128 ? 16 : 32;
     float sums[8] = {};
 
-    template <int TERMS>
-    DEVICE void add(const Element* window, const Element* const (&tiles)[TERMS]) {
+    template <int TERMS = 1>
+    DEVICE void add(const Element* window, const Element* tile, const Element* rest = nullptr) {
         constexpr int NEAR = (O::FIRST + 18) / 4;
         int offset = lane() % ACROSS * 8;
         for (int t = lane() / ACROSS * 8; t < TILE && offset < K; t += 32 / ACROSS * 8) {
             Packed<4> near[NEAR];
             UNROLLED(p, NEAR) near[p] = reinterpret_cast<const Packed<4>*>(window + t + offset)[p];
             UNROLLED(term, TERMS) UNROLLED(half, 2) {
-                Packed<4> factors = reinterpret_cast<const Packed<4>*>(tiles[term] + t)[half];
+                Packed<4> factors = reinterpret_cast<const Packed<4>*>((term ? rest : tile) + t)[half];
                 UNROLLED(i, 4) UNROLLED(u, 8) {
                     int at = O::FIRST + 4 * half + i + u;
                     sums[u] += factors[i] * near[at / 4][at % 4];

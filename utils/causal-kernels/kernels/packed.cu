@@ -30,10 +30,17 @@ struct Segment : Seat {
     int owned, end;  // its length, and how far it reads
     const Element* state;
 
+    // The empty assembly keeps the compiler from working this address out again for every access.
+    template <i64 STRIDE, class Pointer>
+    DEVICE Pointer at(Rows<STRIDE, Pointer> rows, int step) const {
+        Pointer address = rows.first + (i64(row) + step) * STRIDE + channel;
+        asm("" : "+l"(address));
+        return address;
+    }
     template <i64 STRIDE>
     DEVICE Piece load(Rows<STRIDE, const Element*> rows, int step, int ahead) const {
-        Place at = place((i64(row) + step) * STRIDE + channel);
-        return ahead < end - step ? at.load(rows.first + ahead * STRIDE) : Piece{};
+        const Element* first = at(rows, step);
+        return ahead < end - step ? place(ahead * STRIDE).load(first) : Piece{};
     }
     DEVICE Piece load_past(Xs x, int back) const {
         if (back > REACH) return {};
@@ -43,8 +50,8 @@ struct Segment : Seat {
     template <i64 STRIDE>
     DEVICE void store(Rows<STRIDE, Element*> rows, int step, int ahead, const float* values) const {
         Piece piece = Piece::of(values);
-        Place at = place((i64(row) + step) * STRIDE + channel);
-        if (u32(step + ahead) < owned) at.store(rows.first + ahead * STRIDE, piece);
+        Element* first = at(rows, step);
+        if (u32(step + ahead) < owned) place(ahead * STRIDE).store(first, piece);
     }
     DEVICE Piece parameter(Input tensor, int index) const {
         return place(i64(index) * DIM + channel).load(tensor);

@@ -1,10 +1,10 @@
 // Moving tiles between a tensor and shared memory, where each channel's samples are contiguous.
 //
-// In NCW a block is one warp with one row. In NWH it takes CHANNELS channels, so that it reads whole
-// sectors, and transposes them as it stages. Either way it walks a stretch of tiles along time, and
-// the next tile waits in registers while this one is computed.
+// In NCW a block takes one channel. In NWH it takes CHANNELS of them, so that it reads whole sectors,
+// and transposes them in registers: a thread loads as many time steps as fill a word, for a few
+// channels, and stores one word for each channel. The block's first CARRIERS threads do all this.
 //
-// The host also defines NWH, CHANNELS and CHANNEL_BYTES, the shared memory of one channel.
+// The host also defines NWH, CARRIERS, CHANNELS and CHANNEL_BYTES, the shared memory of one channel.
 
 constexpr int ACROSS_CHANNELS = NWH ? CHANNELS / PIECE : 1;
 
@@ -21,8 +21,17 @@ DEVICE void for_each_of(int mine, Work work) {
 // The same place in another channel's memory. The skew keeps the transposition free of conflicts.
 template <class T>
 DEVICE T* in_channel(T* place, u32 channel) {
-    int bytes = channel * CHANNEL_BYTES + channel / PIECE * (128 / ACROSS_CHANNELS);
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(place) + bytes);
+    u32 piece = channel / PIECE;
+    // With an even GROUPS, the groups of one row take every second 16 bytes of the banks.
+    u32 between_groups = 16 * (piece + (ACROSS_CHANNELS == 4 ? piece & 2 : 0));
+    u32 skew = GROUPS % 2 ? piece * (128 / ACROSS_CHANNELS) : between_groups;
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(place) + channel * CHANNEL_BYTES + skew);
+}
+
+// Like `in_channel`, among the channels of one piece, where it costs no arithmetic.
+template <class T>
+DEVICE T& in_neighbour(T* place, int channel) {
+    return *reinterpret_cast<T*>(reinterpret_cast<char*>(place) + channel * CHANNEL_BYTES);
 }
 
 // Channel 0's memory, with every channel's set to zero.
@@ -36,101 +45,141 @@ DEVICE Memory& zeroed_memory() {
     return *reinterpret_cast<Memory*>(shared_memory);
 }
 
-// Each thread moves the same pieces of every tile: its slots, which lie SLOT_STEPS apart in time.
-constexpr int SLOT_STEPS = NWH ? THREADS / ACROSS_CHANNELS : THREADS * PIECE;
+// A carrier moves RUN time steps at once, which takes LOADS pieces. It has the same runs in every
+// tile: its slots, which lie SLOT_STEPS apart in time.
+constexpr int RUN = NWH ? PER_WORD : PIECE, LOADS = NWH ? RUN : 1;
+constexpr int SLOT_STEPS = CARRIERS / ACROSS_CHANNELS * RUN;
+static_assert(GROUPS % 2 || SLOT_STEPS % ROW == 0, "slots must be whole rows apart");
+using Run = Packed<RUN>;
 
-DEVICE int first_step() { return NWH ? threadIdx.x / ACROSS_CHANNELS : threadIdx.x * PIECE; }
+DEVICE int first_step() { return threadIdx.x / ACROSS_CHANNELS * RUN; }
 DEVICE int first_channel() { return threadIdx.x % ACROSS_CHANNELS * PIECE; }
 
-// The block's channels of one batch entry, in one tensor.
-struct Rows {
+// One tile of the block's channels, in one tensor.
+struct Position {
     i64 channel;
-    i64 origin;  // the index of the first channel at time 0
+    i64 origin;  // the index of the first channel at time 0 of this batch entry
+    i64 time;
     u32 len;
-    bool is_last;
+    bool is_last;  // less than a piece follows this row in memory
 
-    // Where this thread's piece of the tile at time t is.
-    DEVICE Place place(i64 t, int slot) const {
-        t += first_step();
-        if (!NWH) return Place{origin + t, u32(t), len, is_last} + slot * SLOT_STEPS;
-        i64 index = origin + t * DIM + first_channel() + i64(slot) * SLOT_STEPS * DIM;
-        return {index, u32(channel + first_channel()), u32(t) + slot * SLOT_STEPS < len ? DIM : 0u};
+    DEVICE Position operator+(int steps) const { return {channel, origin, time + steps, len, is_last}; }
+    DEVICE Position operator-(int steps) const { return *this + -steps; }
+    DEVICE bool starts_row() const { return time <= 0; }
+    DEVICE bool ends_row() const { return time + TILE >= len; }
+
+    // Where this thread's piece is, `steps` after its first.
+    DEVICE Place place(int steps) const {
+        i64 t = time + first_step();
+        if (!NWH) return Place{origin + t, u32(t), len, is_last} + steps;
+        i64 index = origin + t * DIM + first_channel() + i64(steps) * DIM;
+        return {index, u32(channel + first_channel()), u32(t) + steps < len ? DIM : 0u};
     }
 };
 
-// The block's stretch of tiles.
+// A channel's tiles are numbered through the whole batch. A block takes those from `start` to `end`.
 struct Stretch {
-    Rows rows;
-    i64 part, start, end;
-    bool is_last;
+    i64 batch, len;
+    u32 tiles_in_row, channel, part, start, end;
 
-    DEVICE Stretch(i64 batch, i64 len, u32 per_row, u32 tiles) {
-        // Neighbouring blocks take neighbouring memory.
+    DEVICE Stretch(i64 batch, i64 len, u32 tiles_in_row, u32 tiles)
+        : batch(batch), len(len), tiles_in_row(tiles_in_row) {
+        // Neighbouring blocks take neighbouring channels.
         constexpr u32 GROUPS_OF_CHANNELS = (i64(DIM) + CHANNELS - 1) / CHANNELS;
-        u32 block = blockIdx.x, n = block / GROUPS_OF_CHANNELS / per_row;
-        u32 channel = (NWH ? block : block / per_row) % GROUPS_OF_CHANNELS * CHANNELS;
-        u32 stretch = (NWH ? block / GROUPS_OF_CHANNELS : block) % per_row;
-        i64 origin = n * len * DIM + channel * (NWH ? 1 : len);
-        rows = {channel, origin, u32(len), batch * DIM * len - origin - len < PIECE};
-        part = i64(n) * per_row + stretch;
-        start = i64(stretch) * tiles * TILE - (ACCESS == SHIFTED ? u32(origin) % PIECE : 0);
-        end = start + i64(min(tiles, u32(len - start + TILE - 1) / TILE)) * TILE;
-        is_last = end >= len;
+        channel = blockIdx.x % GROUPS_OF_CHANNELS * CHANNELS;
+        part = blockIdx.x / GROUPS_OF_CHANNELS;
+        start = part * tiles;
+        end = min(start + tiles, u32(batch) * tiles_in_row);
+    }
+
+    // The same, with one more tile at that end if it is inside a row.
+    DEVICE u32 wider_start() const { return start - (start % tiles_in_row != 0); }
+    DEVICE u32 wider_end() const { return end + (end % tiles_in_row != 0); }
+
+    DEVICE Position operator[](u32 tile) const {
+        i64 origin = tile / tiles_in_row * len * DIM + channel * (NWH ? 1 : len);
+        i64 time = i64(tile % tiles_in_row) * TILE - (ACCESS == SHIFTED ? u32(origin) % PIECE : 0);
+        return {channel, origin, time, u32(len), batch * DIM * len - origin - len < PIECE};
     }
 };
 
-// SAMPLES time steps on their way into shared memory.
+// Element i of each of the `rows`, packed.
+template <int ROWS, class Row>
+DEVICE Packed<ROWS> column(const Row (&rows)[ROWS], int i) {
+    Packed<ROWS> column;
+    UNROLLED(word, ROWS / PER_WORD) {
+        auto part = [&](int row) { return rows[word * PER_WORD + row].words[i / PER_WORD]; };
+        u32 halves = i % PER_WORD ? 0x7632 : 0x5410;
+        column.words[word] = PER_WORD == 1 ? part(0) : __byte_perm(part(0), part(PER_WORD - 1), halves);
+    }
+    return column;
+}
+
+// SAMPLES time steps in registers, on their way between a tensor and a plane.
 template <int SAMPLES>
-struct Incoming {
+struct Cargo {
     static constexpr int SLOTS = (SAMPLES + SLOT_STEPS - 1) / SLOT_STEPS;
-    Piece held[SLOTS];
+    Piece held[SLOTS][LOADS];
 
     static DEVICE bool uses(int slot) {
         return (slot + 1) * SLOT_STEPS <= SAMPLES || first_step() < SAMPLES - slot * SLOT_STEPS;
     }
-    DEVICE void fetch(Input tensor, const Rows& rows, i64 t) {
-        UNROLLED(slot, SLOTS) held[slot] = uses(slot) ? rows.place(t, slot).load(tensor) : Piece{};
+    // This thread's part of a plane. In NWH it has one for each of PIECE channels.
+    static DEVICE Run& run(Element* plane, int slot, int channel = 0) {
+        plane = in_channel(plane, first_channel()) + spot(first_step()) + spot(slot * SLOT_STEPS);
+        return in_neighbour(reinterpret_cast<Run*>(plane), channel);
     }
-    DEVICE void stage(Element* plane, const Rows& rows, i64 t) const {
-        plane = in_channel(plane, first_channel()) + first_step();
+
+    DEVICE void fetch(Input tensor, const Position& at) {
+        UNROLLED(slot, SLOTS) UNROLLED(step, LOADS) {
+            held[slot][step] = uses(slot) ? at.place(slot * SLOT_STEPS + step).load(tensor) : Piece{};
+        }
+    }
+    // Starts the samples on their way into the L2 cache, and holds nothing.
+    static DEVICE void announce(Input tensor, const Position& at) {
+        UNROLLED(slot, SLOTS) UNROLLED(step, LOADS) {
+            Place place = at.place(slot * SLOT_STEPS + step);
+            if (!uses(slot) || !place.has(0)) continue;
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(tensor + place.index));
+        }
+    }
+    DEVICE void stage(Element* plane, const Position& at) const {
         UNROLLED(slot, SLOTS) if (uses(slot)) {
-            Element* to = plane + slot * SLOT_STEPS;
-            if (NWH) {
-                UNROLLED(i, PIECE) *in_channel(to, i) = held[slot].bits(i);
-            } else {
-                *reinterpret_cast<Piece*>(to) = rows.place(t, slot).trim(held[slot]);
-            }
+#if NWH
+            UNROLLED(i, PIECE) run(plane, slot, i) = column(held[slot], i);
+#else
+            run(plane, slot) = at.place(slot * SLOT_STEPS).trim(held[slot][0]);
+#endif
+        }
+    }
+    static DEVICE void store(Output tensor, const Position& at, Element* plane) {
+        UNROLLED(slot, SLOTS) if (uses(slot)) {
+#if NWH
+            Run runs[PIECE];
+            UNROLLED(i, PIECE) runs[i] = run(plane, slot, i);
+            UNROLLED(step, LOADS) at.place(slot * SLOT_STEPS + step).store(tensor, column(runs, step));
+#else
+            at.place(slot * SLOT_STEPS).store(tensor, run(plane, slot));
+#endif
         }
     }
 };
 
-DEVICE void store_tile(Output tensor, const Rows& rows, i64 t, Element* plane) {
-    plane = in_channel(plane, first_channel()) + first_step();
-    UNROLLED(slot, Incoming<TILE>::SLOTS) if (Incoming<TILE>::uses(slot)) {
-        Element* from = plane + slot * SLOT_STEPS;
-        Piece piece = {};
-        if (NWH) {
-            UNROLLED(i, PIECE) piece.insert(i, *in_channel(from, i));
-        } else {
-            piece = *reinterpret_cast<Piece*>(from);
-        }
-        rows.place(t, slot).store(tensor, piece);
-    }
-}
-
-// One warp copies the edge of this tile to where the next tile's halo is.
+// One warp copies the edge of this tile to where the next tile's halo is. A new row's halo is zero.
 template <int SAMPLES>
-DEVICE void keep_as_halo(Element* halo, const Element* edge) {
-    for_each_of<SAMPLES * sizeof(Element) / 16, 32>(lane(), [&](int at) {
-        reinterpret_cast<uint4*>(halo)[at] = reinterpret_cast<const uint4*>(edge)[at];
+DEVICE void keep_as_halo(Element* halo, const Element* edge, bool is_new_row) {
+    for_each_of<SAMPLES / PIECE, 32>(lane(), [&](int piece) {
+        u32 at = spot(piece * PIECE);
+        uint4 samples = *reinterpret_cast<const uint4*>(edge + at);
+        *reinterpret_cast<uint4*>(halo + at) = is_new_row ? uint4{} : samples;
     });
 }
 
-// Fills the bands of the block's channels from a weight tensor.
+// Fills the bands of the block's channels, from `first` on, from a weight tensor.
 template <int K, Direction D>
-DEVICE void fill_bands(Band<K, D>& band, Input weights, const Rows& rows) {
+DEVICE void fill_bands(Band<K, D>& band, Input weights, i64 first) {
     u32 offset = threadIdx.x % CHANNELS;
-    i64 channel = rows.channel + offset;
+    i64 channel = first + offset;
     if (NWH && channel >= DIM) return;
     for_each_of<Band<K, D>::ENTRIES, THREADS / CHANNELS>(threadIdx.x / CHANNELS, [&](int entry) {
         in_channel(&band, offset)->fill(entry, weights + channel * (NWH ? 1 : K), NWH ? DIM : 1);

@@ -31,17 +31,20 @@
 //! # Ok::<(), gpu::Error>(())
 //! ```
 
+mod cut;
 mod pass;
 mod schedule;
 pub mod stream;
+mod tiling;
 
 use std::sync::OnceLock;
 
 pub use causal_conv::*;
 use gpu::{Buffer, Gpu, Nvrtc, Result};
 
+pub use self::cut::Machine;
 use self::pass::Pass;
-pub use self::schedule::{Direction, Machine, Schedule};
+pub use self::schedule::{Direction, Schedule};
 
 /// The kernels of one problem, a [`Conv1d`] or a [`B2b`], on one GPU.
 #[derive(Debug)]

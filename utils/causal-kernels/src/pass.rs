@@ -4,7 +4,8 @@ use std::sync::Mutex;
 
 use gpu::{Argument, Buffer, Gpu, Kernel, Launch, Module, Nvrtc, Result};
 
-use crate::schedule::{ALIGNMENT, Direction, Schedule};
+use crate::cut::ALIGNMENT;
+use crate::schedule::{Direction, Schedule};
 
 const THREADS_TO_ADD: u32 = 256;
 

@@ -4,7 +4,7 @@ use gpu::{Argument, Buffer, Error, Gpu, Lent, Result};
 
 use super::memory::{Filter, Packed, PackedGradients, Rows, States};
 use super::variant::{Kind, Layer, Variant};
-use crate::schedule::ALIGNMENT;
+use crate::cut::ALIGNMENT;
 
 /// The kernels count rows and sequences in an i32, with room for a stretch past the end.
 const MOST: u64 = i32::MAX as u64 - (1 << 16);

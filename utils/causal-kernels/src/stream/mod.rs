@@ -40,7 +40,7 @@ use self::call::Call;
 pub use self::memory::{Filter, Packed, PackedGradients, Rows, States};
 pub use self::variant::Layer;
 use self::variant::{Kind, Variant};
-use crate::schedule::Machine;
+use crate::cut::Machine;
 
 /// The streaming kernels of one layer, on one GPU.
 #[derive(Debug)]

@@ -3,7 +3,8 @@
 use causal_conv::{Activation, Conv1d, Element, Layout, Sizes};
 use gpu::{Error, Launch, Result, Source};
 
-use crate::schedule::{self, Cut, Machine, SHORT, SLIDER};
+use crate::cut::{Cut, Machine};
+use crate::schedule::{self, SHORT, SLIDER};
 
 const STATES: &str = include_str!("../../kernels/states.cuh");
 const THREADS: u64 = 128;

@@ -1,0 +1,240 @@
+//! How the banded kernels' work is cut into tiles and blocks.
+
+use causal_conv::{B2b, Conv1d, Layout, Sizes};
+
+use crate::cut::{Cut, Machine, access, shifted_len, widest_piece};
+
+const BAND: &str = include_str!("../kernels/band.cuh");
+const STAGING: &str = include_str!("../kernels/staging.cuh");
+const PIPELINE: &str = include_str!("../kernels/pipeline.cuh");
+
+/// What starting and ending a block costs, in tiles.
+const OVERHEAD: u64 = 3;
+
+/// The sizes that band.cuh gives a filter and its plane in shared memory.
+struct Tiling {
+    sizes: Sizes,
+    groups: u64,
+    /// The longest filter.
+    width: u64,
+    /// The steps that a row's tiles must cover.
+    len: u64,
+}
+
+/// The warps of a block, and the channels that they take.
+struct Block {
+    channels: u64,
+    channel_bytes: u64,
+    workers: u64,
+    /// Warps that only move tiles. With none, the workers do that too.
+    carriers: u64,
+}
+
+impl Block {
+    fn one_warp(channel_bytes: u64) -> Block {
+        Block { channels: 1, channel_bytes, workers: 1, carriers: 0 }
+    }
+
+    /// The channels, and the skew between them.
+    fn shared_bytes(&self) -> u64 {
+        self.channels * self.channel_bytes + 128
+    }
+}
+
+fn halo(width: u64) -> u64 {
+    (width - 1).next_multiple_of(8)
+}
+
+fn band_bytes(width: u64) -> u64 {
+    4 * (halo(width) + 16)
+}
+
+impl Tiling {
+    fn tile(&self) -> u64 {
+        128 * self.groups
+    }
+
+    fn tiles_in_row(&self) -> u64 {
+        self.len.div_ceil(self.tile())
+    }
+
+    fn tiles_in_channel(&self) -> u64 {
+        self.sizes.batch * self.tiles_in_row()
+    }
+
+    /// Two past a multiple of four, which spreads the groups of two rows over all banks.
+    fn plane_rows(&self) -> u64 {
+        let least = (self.tile() + halo(self.width) + 8).div_ceil(8 * self.groups);
+        (least + 2).next_multiple_of(4) - 2
+    }
+
+    fn plane_bytes(&self, width: u64) -> u64 {
+        let samples = match self.groups % 2 {
+            0 => self.plane_rows() * 8 * self.groups,
+            _ => self.tile() + halo(width) + 8,
+        };
+        self.sizes.element.bytes() * samples
+    }
+
+    /// For blocks of one warp. One that ends inside a row pays an extra tile, so whole rows are best.
+    fn stretch_for(&self, wanted_blocks: u64) -> u64 {
+        let tiles = (self.sizes.dim * self.tiles_in_channel()).div_ceil(wanted_blocks);
+        match tiles.max(4).min(self.tiles_in_channel()) {
+            tiles if tiles < self.tiles_in_row() => tiles,
+            tiles => tiles - tiles % self.tiles_in_row(),
+        }
+    }
+
+    /// For large blocks, of which `resident` run at a time: the stretch whose waves end soonest.
+    fn stretch_in_waves(&self, channels: u64, resident: u64) -> u64 {
+        let (tiles, across) = (self.tiles_in_channel(), self.sizes.dim.div_ceil(channels));
+        let time = |stretch: &u64| {
+            (across * tiles.div_ceil(*stretch)).div_ceil(resident) * (stretch + OVERHEAD)
+        };
+        (1..=resident).map(|parts| tiles.div_ceil(parts)).min_by_key(time).unwrap_or(tiles)
+    }
+
+    fn cut(&self, block: &Block, stretch: u64) -> Cut {
+        let (parts, threads) =
+            (self.tiles_in_channel().div_ceil(stretch), 32 * (block.workers + block.carriers));
+        Cut {
+            files: &[BAND, STAGING, PIPELINE, include_str!("../kernels/tiles.cu")],
+            defines: vec![
+                ("GROUPS", self.groups),
+                ("PLANE_ROWS", self.plane_rows()),
+                ("CHANNELS", block.channels),
+                ("CHANNEL_BYTES", block.channel_bytes),
+                ("CARRIERS", if block.carriers > 0 { 32 * block.carriers } else { threads }),
+            ],
+            access: "EVEN",
+            piece: widest_piece(self.sizes),
+            threads,
+            blocks: self.sizes.dim.div_ceil(block.channels) * parts,
+            blocks_per_sm: 1,
+            shared_bytes: block.shared_bytes(),
+            per_row: self.tiles_in_row(),
+            stretch,
+            parts,
+        }
+    }
+
+    /// What tiles.cu keeps for one channel.
+    fn channel_bytes(&self, is_backward: bool, sides: u64) -> u64 {
+        let second_term = u64::from(self.sizes.element.bytes() == 2);
+        let (bands, planes) = if is_backward { (2, 2 * sides + second_term) } else { (1, sides) };
+        bands * band_bytes(self.width) + planes * self.plane_bytes(self.width)
+    }
+
+    fn has_tensor_cores(&self) -> bool {
+        self.groups.is_multiple_of(2)
+    }
+
+    fn time_last(mut self, is_backward: bool, machine: Machine) -> Cut {
+        let piece = widest_piece(self.sizes);
+        self.len = shifted_len(self.len, piece);
+        // The backward pass has sums to add at the end of each block, so its blocks are longer.
+        let wanted_blocks = u64::from(machine.sm_count) * if is_backward { 128 } else { 256 };
+        let block = Block::one_warp(self.channel_bytes(is_backward, 1));
+        let mut cut = self.cut(&block, self.stretch_for(wanted_blocks));
+        cut.defines.extend([("NWH", 0), ("PORTION", self.tile()), ("ANNOUNCE", 0)]);
+        let is_lean = is_backward && self.has_tensor_cores() && self.width <= 128;
+        Cut {
+            access: access(self.sizes.seq_len, piece, "SHIFTED"),
+            blocks_per_sm: if is_lean { 20 } else { 16 },
+            ..cut
+        }
+    }
+
+    fn channels_last(self, is_backward: bool, machine: Machine) -> Cut {
+        let piece = widest_piece(self.sizes);
+        // Carriers take registers, which the gradient of the longest filters cannot spare.
+        let has_carriers = self.has_tensor_cores() && !(is_backward && self.width > 128);
+        let channel_bytes = self.channel_bytes(is_backward, 1 + u64::from(has_carriers));
+        let block = |channels: u64| {
+            let workers = channels.min(16);
+            let carriers = if is_backward { 4 } else { workers } * u64::from(has_carriers);
+            Block { channels, channel_bytes, workers, carriers }
+        };
+        // A long filter's gradient leaves a warp the registers for one channel.
+        let most = if is_backward && self.width > 64 { 16 } else { 32 };
+        let mut channels = self.sizes.dim.next_power_of_two().clamp(piece, most);
+        while block(channels).shared_bytes() > machine.shared_bytes.into() && channels > piece {
+            channels /= 2;
+        }
+        let blocks_per_sm = if is_backward || has_carriers { 1 } else { 2 };
+        let stretch = self.stretch_in_waves(channels, blocks_per_sm * u64::from(machine.sm_count));
+        let mut cut = self.cut(&block(channels), stretch);
+        // Announcing less than 64 bytes of a time step was measured to cost more than it gains.
+        let announces = has_carriers && channels == 32;
+        let portion = self.tile() / if announces && is_backward { 4 } else { 1 };
+        cut.defines.extend([("NWH", 1), ("PORTION", portion), ("ANNOUNCE", announces.into())]);
+        Cut { access: access(self.sizes.dim, piece, "RAGGED"), blocks_per_sm, ..cut }
+    }
+}
+
+pub(crate) fn tiles(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
+    let Conv1d { sizes, width, layout, .. } = *conv;
+    let groups = if machine.arch >= 80 && sizes.element.bytes() == 2 { 4 } else { 3 };
+    let tiling = Tiling { sizes, groups, width, len: sizes.seq_len };
+    match layout {
+        Layout::Ncw => tiling.time_last(is_backward, machine),
+        Layout::Nwh => tiling.channels_last(is_backward, machine),
+    }
+}
+
+pub(crate) fn back_to_back(block: &B2b, is_backward: bool, machine: Machine) -> Cut {
+    let B2b { sizes, proj_width, mixer_width } = *block;
+    let tiling = Tiling { sizes, groups: 5, width: mixer_width, len: sizes.seq_len };
+    let filter_bytes = |width| band_bytes(width) + tiling.plane_bytes(width);
+    let (projections, gate) = if is_backward { (6, tiling.plane_bytes(1)) } else { (3, 0) };
+    let channel_bytes = projections * filter_bytes(proj_width) + filter_bytes(mixer_width) + gate;
+    let stretch = tiling.stretch_for(32 * u64::from(machine.sm_count));
+    let mut cut = tiling.cut(&Block::one_warp(channel_bytes), stretch);
+    cut.defines.extend([
+        ("WIDTH", mixer_width),
+        ("PROJ_WIDTH", proj_width),
+        ("SILU", 0),
+        ("NWH", 0),
+    ]);
+    Cut {
+        files: &[BAND, STAGING, include_str!("../kernels/b2b.cu")],
+        // The rows of x and y would each need a shift of their own.
+        access: access(sizes.seq_len, cut.piece, "RAGGED"),
+        ..cut
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use causal_conv::{Activation, Element, MAX_WIDTH};
+
+    use super::*;
+
+    #[test]
+    fn every_width_fits_every_generation_and_its_blocks_cover_the_tiles() {
+        let machines = [(75, 64), (80, 163), (86, 99), (90, 227)].map(|(arch, kib)| Machine {
+            arch,
+            sm_count: 40,
+            shared_bytes: kib << 10,
+        });
+        let kinds = [Element::F32, Element::Bf16]
+            .into_iter()
+            .flat_map(|element| [Layout::Ncw, Layout::Nwh].map(|layout| (element, layout)));
+        for (element, layout) in kinds {
+            for width in 9..=MAX_WIDTH {
+                let sizes =
+                    Sizes { batch: width % 7 + 1, dim: width, seq_len: 37 * width, element };
+                let conv = Conv1d { sizes, width, layout, activation: Activation::Silu };
+                for machine in machines {
+                    let cut = tiles(&conv, width % 2 == 0, machine);
+                    assert!(
+                        cut.shared_bytes <= machine.shared_bytes.into(),
+                        "{conv:?} {machine:?}"
+                    );
+                    assert!(cut.threads <= 1024);
+                    assert_eq!(cut.parts, (sizes.batch * cut.per_row).div_ceil(cut.stretch));
+                }
+            }
+        }
+    }
+}
