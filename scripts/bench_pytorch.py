@@ -10,7 +10,8 @@ That takes five minutes, and a pattern after the flag picks some of the commands
 With --advise our time is the best of the plans and the equivalent forms, conversions included.
 Convolutions are f16 and channels last. Both sides use PyTorch's cuDNN, GPU 0 and random data. They
 replay a CUDA graph of about 300 µs between CUDA events, rest every 15 ms, and take the median.
-It takes two minutes, and needs a PyTorch with `CUDAGraph.raw_cuda_graph_exec`, such as 2.11.
+The ResNet cases take two minutes, and benchmarks/models.txt with --advise about five.
+It needs a PyTorch with `CUDAGraph.raw_cuda_graph_exec`, such as 2.11.
 The profiler's progress goes to stderr, and the table to stdout.
 """
 
@@ -146,7 +147,7 @@ def main() -> int:
     )
     parser.add_argument("--bin-dir", type=Path, default=root / "target/release")
     parser.add_argument("--problems", type=Path, default=root / "benchmarks/resnet50.txt")
-    parser.add_argument("--tune", default="3", metavar="SECONDS")
+    parser.add_argument("--tune", default="3", metavar="SECONDS", help="0 for no tuning")
     parser.add_argument("--transformer", nargs="?", const=".", metavar="PATTERN")
     args, passed_on = parser.parse_known_args()
     if not torch.cuda.is_available():
@@ -155,7 +156,8 @@ def main() -> int:
         return compare_transformer(args.bin_dir, args.transformer)
 
     command = [args.bin_dir / "cudnn_profile", "--problems", args.problems, "--op", "all"]
-    command += ["--tune", args.tune, "--device", "0", "--no-cache", "--json"]
+    command += [] if args.tune == "0" else ["--tune", args.tune]
+    command += ["--device", "0", "--no-cache", "--json"]
     command += ["--cudnn", pytorch_cudnn_folder(), *passed_on]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
     timed = [result for result in report["results"] if result["time_us"]]

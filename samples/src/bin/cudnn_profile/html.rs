@@ -8,10 +8,10 @@ use crate::result::{CaseResult, Roofline};
 use crate::step::{self, Step};
 
 const PLOT: [f64; 2] = [860.0, 340.0];
-/// So many dots, the furthest under the roofline, have their names beside them.
+/// So many dots, the furthest under the roofline, have their names beside them if there is room.
 const NAMED_DOTS: usize = 5;
-/// The room that such a name takes.
-const NAME_SIZE: [f64; 2] = [260.0, 14.0];
+/// The room that a letter of such a name takes.
+const LETTER: [f64; 2] = [7.5, 14.0];
 
 pub fn page(
     environment: &Environment,
@@ -25,7 +25,8 @@ pub fn page(
         .map(|result| result.weight().max(least(result)))
         .fold(f64::MIN_POSITIVE, f64::max);
     let layers = step::ranked(results).into_iter().map(|result| {
-        json!({"label": result.label(), "result": result, "gain": result.gain(), "headline": result.headline(),
+        let gain = result.gain_over_trace().or(result.gain());
+        json!({"label": result.label(), "result": result, "gain": gain, "headline": result.headline(),
                "traced": result.recorded_us.map(|micros| micros / result.count as f64),
                "now_width": 100.0 * result.weight() / longest, "best_width": 100.0 * least(result) / longest})
     });
@@ -93,14 +94,15 @@ fn roofline_plot(results: &[CaseResult]) -> Value {
         json!({"line": line, "y": y(tflops), "label": label})
     });
     let share_of = |result: &CaseResult| result.roofline_share.unwrap_or(1.0);
-    let mut named: Vec<[f64; 2]> = Vec::new();
-    let dots = points.iter().sorted_by(|a, b| share_of(a.0).total_cmp(&share_of(b.0))).map(|(result, tflops, _)| {
-        let (label, op) = (format!("{}: {tflops:.1} TFLOP/s", result.label()), &result.section.problem["op"]);
+    let slowest_first = points.iter().sorted_by(|a, b| share_of(a.0).total_cmp(&share_of(b.0)));
+    let mut names = Names::default();
+    let dots = slowest_first.enumerate().map(|(rank, (result, tflops, _))| {
+        let (label, op) =
+            (format!("{}: {tflops:.1} TFLOP/s", result.label()), &result.section.problem["op"]);
         let (x, y) = (x(result.flops_per_byte), y(*tflops));
-        let is_clear = named.iter().all(|[other_x, other_y]| (x - other_x).abs() > NAME_SIZE[0] || (y - other_y).abs() > NAME_SIZE[1]);
-        let name = (is_clear && named.len() < NAMED_DOTS).then(|| result.label().chars().take(40).collect::<String>());
-        named.extend(name.as_ref().map(|_| [x, y]));
-        json!({"x": x, "y": y, "op": op, "label": label, "name": name, "is_near_edge": x > PLOT[0] - NAME_SIZE[0]})
+        let name: String = result.label().chars().take(40).collect();
+        let side = (rank < NAMED_DOTS).then(|| names.place(&name, x, y)).flatten();
+        json!({"x": x, "y": y, "op": op, "label": label, "name": side.map(|_| name), "side": side})
     });
     json!({
         "width": PLOT[0], "height": PLOT[1], "x_ticks": ticks(&xs, &x), "y_ticks": ticks(&ys, &y),
@@ -108,10 +110,38 @@ fn roofline_plot(results: &[CaseResult]) -> Value {
     })
 }
 
+/// The left end, the right end and the height of each name on the plot.
+#[derive(Default)]
+struct Names(Vec<[f64; 3]>);
+
+impl Names {
+    /// The side of its dot on which a name has room: 1 for the right, and -1 for the left.
+    fn place(&mut self, name: &str, x: f64, y: f64) -> Option<i32> {
+        let width = (name.chars().count() + 1) as f64 * LETTER[0];
+        let has_room = |&(_, left): &(i32, f64)| {
+            let is_apart = |&[from, to, at]: &[f64; 3]| {
+                left >= to || left + width <= from || (y - at).abs() > LETTER[1]
+            };
+            left >= 0.0 && left + width <= PLOT[0] && self.0.iter().all(is_apart)
+        };
+        let (side, left) = [(1, x), (-1, x - width)].into_iter().find(has_room)?;
+        self.0.push([left, left + width, y]);
+        Some(side)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::case::Case;
+
+    #[test]
+    fn names_that_would_meet_change_sides_or_are_left_out() {
+        let (mut names, name) = (Names::default(), "8,256,14,14 / 256,256,3,3 fprop");
+        let sides = [(780.0, 100.0), (500.0, 104.0), (510.0, 108.0), (510.0, 130.0)]
+            .map(|(x, y)| names.place(name, x, y));
+        assert_eq!(sides, [Some(-1), Some(-1), None, Some(1)]);
+    }
 
     #[test]
     fn a_timed_result_is_plotted_inside_the_axes() {

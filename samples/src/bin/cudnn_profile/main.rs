@@ -118,7 +118,7 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
                 let result = &outcome.results[outcome.results.len() - 1];
                 print::details(result, cases.len() == 1 || args.flags.all, args.flags.all);
                 if args.advise
-                    && result.section.time_us.is_some()
+                    && result.status == Status::Passed
                     && result.advice.is_empty()
                     && result.not_tried.is_empty()
                 {

@@ -155,7 +155,7 @@ pub fn summary(results: &[CaseResult], is_trace: bool) {
             first(result),
             figure(result.section.time_us),
             figure(result.advice.iter().map(|advice| advice.with_conversion_us).reduce(f64::min)),
-            times(each.zip(result.least_micros()).map(|(each, least)| each / least)),
+            times(result.gain_over_trace()),
         ]
     };
     match is_trace {

@@ -112,6 +112,11 @@ impl CaseResult {
         Some(self.first_time_us? / self.section.time_us?)
     }
 
+    /// How many times as fast the best plan or form is as what a trace recorded.
+    pub fn gain_over_trace(&self) -> Option<f64> {
+        Some(self.recorded_us? / self.count as f64 / self.least_micros()?)
+    }
+
     /// The time of the best plan or form, its conversions included.
     pub fn least_micros(&self) -> Option<f64> {
         Some(
