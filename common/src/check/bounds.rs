@@ -158,7 +158,10 @@ impl Expectation {
             (shortcuts.tensor_cores && operands == DType::F32, 1.5e-3),
             (shortcuts.transform, (16.0 * narrow).clamp(1024.0 * math, 1.0 / 16.0)),
             // Winograd's tiles for 5×5 filters lose this much, and may have no note at all.
-            (shortcuts.transform && shortcuts.narrow_sums, 32768.0 * math),
+            (
+                shortcuts.transform && shortcuts.narrow_sums && self.accuracy.has_large_tiles,
+                32768.0 * math,
+            ),
             (
                 shortcuts.narrow_sums && operands.bytes() > 1,
                 (2.0 + (terms / 4.0).sqrt()).min(48.0) * narrow,

@@ -63,6 +63,8 @@ pub struct Accuracy {
     pub exactness: Exactness,
     /// Whether an engine may round f32 operands to TF32 with no note, which then counts as imprecise.
     pub hides_tf32: bool,
+    /// Whether Winograd's transform, if an engine used it, would take its largest tiles.
+    pub has_large_tiles: bool,
 }
 
 /// What an output is when every input has its exact draw.
@@ -101,7 +103,14 @@ impl TensorDef {
 
 impl Accuracy {
     pub fn new(terms: u64, operands: DType, exactness: Exactness) -> Accuracy {
-        Accuracy { terms, operands, intermediate_error: 0.0, exactness, hides_tf32: false }
+        Accuracy {
+            terms,
+            operands,
+            intermediate_error: 0.0,
+            exactness,
+            hides_tf32: false,
+            has_large_tiles: false,
+        }
     }
 }
 

@@ -207,39 +207,50 @@ fn the_inputs_that_showed_a_fault_are_kept_for_the_dump() {
 
 /// A sound GPU's Winograd engine for 5×5 filters, which has no note, is this far off in f32.
 #[test]
-fn a_large_winograd_tile_is_imprecise_and_ten_times_its_error_is_wrong() {
-    let off_by = |share: f64| {
-        let flags = "--op wgrad --input 8,16,32,32 --filter 16,1,5,5 --pad 6 --dtype f32";
+fn a_large_winograd_tile_is_imprecise_and_excuses_nothing_else() {
+    let off_by = |share: f64, taps: u64| {
+        let flags = format!(
+            "--op wgrad --input 8,16,32,32 --filter 16,1,{taps},{taps} --pad 6 --dtype f32"
+        );
         let blur = |_: &Trial, outputs: &mut Tensors| {
             let step = share * common::ops::tensor::rms(&outputs["w"]);
             each(outputs, "w").zip([step, -step].iter().cycle()).for_each(|(dw, by)| *dw += by);
         };
-        verdict(conv(flags), Shortcuts::default(), |_| (), blur)
+        verdict(conv(&flags), Shortcuts::default(), |_| (), blur)
     };
-    assert!(off_by(7e-4).passed() && off_by(7e-4).imprecision.is_some());
-    assert!(!off_by(7e-3).passed());
+    assert!(off_by(7e-4, 5).passed() && off_by(7e-4, 5).imprecision.is_some());
+    assert!(!off_by(7e-3, 5).passed() && !off_by(7e-4, 3).passed());
 }
 
-/// Only the last query sees the one key, so dk is zero, and a sound GPU leaves 1e-6 of its terms.
+/// With one key to a query dk is zero, and a sound GPU leaves the rounding of its terms there.
 #[test]
-fn a_gradient_keeps_its_scale_where_almost_every_query_is_masked() {
-    let off_by = |error: f64| {
+fn a_gradient_that_a_mask_makes_zero_is_wrong_only_beyond_its_rounding() {
+    for (flags, rounding) in [
+        ("--seq-len 256 --kv-len 1", 1e-6),
+        ("--seq-len 1 --kv-len 11 --head-dim 8 --window 1", 1.1e-2),
+    ] {
         let flags =
-            "--batch 1 --heads 1 --seq-len 256 --kv-len 1 --mask bottom-right --op backward";
-        let add =
-            |_: &Trial, outputs: &mut Tensors| each(outputs, "dk").for_each(|dk| *dk += error);
-        verdict(Attend::parse(flags).unwrap(), Shortcuts::default(), |_| (), add).passed()
-    };
-    assert!(off_by(1e-6) && !off_by(1.0));
+            format!("--batch 1 --heads 1 --mask bottom-right --dtype bf16 --op backward {flags}");
+        let off_by = |error: f64| {
+            let run = |trial: &Trial| {
+                let mut outputs = trial.compute(Precision::Reference);
+                *each(&mut outputs, "dk").last().unwrap() += error;
+                outputs
+            };
+            checker(Arc::new(Attend::parse(&flags).unwrap()))
+                .check_on_host(Shortcuts::default(), run)
+        };
+        assert!(off_by(rounding).unwrap_err().to_string().starts_with("no check of d"), "{flags}");
+        assert!(!off_by(0.2).unwrap().passed(), "{flags}");
+    }
 }
 
-/// One query sees one key of many, so dk is zero, and a sound GPU leaves the rounding of o in that row.
 #[test]
-fn a_gradient_keeps_its_scale_where_a_window_hides_almost_every_key() {
-    let off_by = |error: f64| {
-        let flags = "--batch 1 --heads 1 --seq-len 1 --kv-len 11 --head-dim 8 --mask bottom-right --window 1 --dtype bf16 --op backward";
-        let add = |_: &Trial, outputs: &mut Tensors| *each(outputs, "dk").last().unwrap() += error;
-        verdict(Attend::parse(flags).unwrap(), Shortcuts::default(), |_| (), add).passed()
+fn queries_that_see_no_key_do_not_widen_a_bound() {
+    let flags = "--batch 1 --heads 1 --seq-len 4096 --kv-len 60 --mask bottom-right --op backward";
+    let blur = |trial: &Trial, outputs: &mut Tensors| {
+        let is_usual = trial.inputs["v"].iter().any(|value| value.fract() != 0.0);
+        each(outputs, "dv").filter(|_| is_usual).for_each(|dv| *dv *= 1.1);
     };
-    assert!(off_by(1.1e-2) && !off_by(0.2));
+    assert!(!verdict(Attend::parse(flags).unwrap(), Shortcuts::default(), |_| (), blur).passed());
 }

@@ -103,29 +103,34 @@ impl Attend {
         kept
     }
 
-    /// A window may hide keys from every query, and then the others get all of the gradient.
+    /// The queries of a sequence that see a key.
+    fn seeing(&self, sequence: usize) -> Vec<usize> {
+        let sees = |&query: &usize| !self.visible(sequence, query).is_empty();
+        (0..self.seq_len as usize).filter(sees).collect()
+    }
+
+    /// Of those that a mask leaves in play, since the others neither give nor get a gradient.
     fn queries_per_key(&self) -> f64 {
         let unpadded = Attend { lengths: None, ..self.clone() };
-        let hidden = if self.window.is_some() { unpadded.visible(0, 0).start } else { 0 };
-        self.seq_len as f64 / (self.kv_len - hidden as u64).max(1) as f64
+        let seeing = unpadded.seeing(0);
+        let keys = seeing.first().zip(seeing.last()).map_or(1, |(&first, &last)| {
+            unpadded.visible(0, last).end - unpadded.visible(0, first).start
+        });
+        seeing.len() as f64 / keys as f64
     }
 
     /// The typical length of a row of weights: 1 where one key has it all, and 1/√n where n share it.
     pub(super) fn concentration(&self, inputs: &Tensors) -> f64 {
-        let (heads, queries) = ((self.batch * self.heads) as usize, self.seq_len as usize);
         let sample = |turn: usize| {
-            let (head, query) = (
-                self.head(inputs, turn * heads / 64, Precision::Reference),
-                turn * 27 % 64 * queries / 64,
-            );
+            let number = turn * (self.batch * self.heads) as usize / 64;
+            let seeing = self.seeing(number / self.heads as usize);
+            let query = *seeing.get(turn * 27 % 64 * seeing.len() / 64)?;
+            let head = self.head(inputs, number, Precision::Reference);
             Some(head.softmax(query..query + 1).weights.mapv(|weight| weight * weight).sum())
                 .filter(|&sum| sum > 0.0)
         };
         let squares: Vec<f64> = (0..64).filter_map(sample).collect();
-        // Where the samples missed the few queries that see a key, those have few keys to share.
-        let mean =
-            (!squares.is_empty()).then(|| squares.iter().sum::<f64>() / squares.len() as f64);
-        mean.unwrap_or(1.0).sqrt()
+        (squares.iter().sum::<f64>() / squares.len().max(1) as f64).sqrt()
     }
 }
 

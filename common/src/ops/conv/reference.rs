@@ -62,7 +62,10 @@ impl Problem {
     }
 
     pub(super) fn accuracy(&self, exactness: Exactness) -> Accuracy {
-        Accuracy::new(self.reduction_length(), self.dtype, exactness)
+        Accuracy {
+            has_large_tiles: self.filter[2..] == [5, 5],
+            ..Accuracy::new(self.reduction_length(), self.dtype, exactness)
+        }
     }
 
     /// Its result, with its alpha.

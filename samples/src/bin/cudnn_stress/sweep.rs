@@ -83,11 +83,6 @@ pub fn sweep(
             Some(false) => wrong.get_or_insert(chain),
             None => continue,
         };
-        // A plan that is wrong only now and then may have just spoiled the sound chain.
-        let has_passed = |pack: &VariantPack| {
-            lesson.sheet.row(pack.plan(), |row| row.outcome == Outcome::Passed)
-        };
-        sound = sound.filter(|chain| chain.iter().all(has_passed));
     }
     anyhow::ensure!(
         sound.is_some() || wrong.is_some(),
