@@ -1,6 +1,6 @@
 //! What the known defects ask of a graph or a plan.
 
-use crate::{DataType, GraphBuilder, KnobType, PlanTag, TensorInfo, TensorRole};
+use crate::{GraphBuilder, KnobType, PlanTag, TensorInfo};
 
 pub(super) fn is_padded_unevenly(graph: &GraphBuilder) -> bool {
     graph.padding().is_some_and(|[before, after]| before != after)
@@ -9,6 +9,13 @@ pub(super) fn is_padded_unevenly(graph: &GraphBuilder) -> bool {
 pub(super) fn has_odd_groups(graph: &GraphBuilder) -> bool {
     let groups = graph.first_convolution().map(|[x, w, _]| x.spec.dims()[1] / w.spec.dims()[1]);
     groups.is_some_and(|groups| groups > 1 && groups % 2 == 1)
+}
+
+/// Whether it steps further than its filter has taps, on some axis.
+pub(super) fn skips_samples(graph: &GraphBuilder) -> bool {
+    graph.geometry().zip(graph.first_convolution()).is_some_and(|(conv, [_, w, _])| {
+        conv.stride.iter().zip(&w.spec.dims()[2..]).any(|(stride, taps)| stride > taps)
+    })
 }
 
 pub(super) fn longest_stride(graph: &GraphBuilder) -> u64 {
@@ -36,14 +43,15 @@ pub(super) fn operands(graph: &GraphBuilder) -> Option<[&TensorInfo; 2]> {
     graph.inputs_of("Matmul", "")?.first_chunk().copied()
 }
 
+/// Of a matmul of 16-bit activations with converted int8 weights.
 pub(super) fn has_odd_rows(graph: &GraphBuilder) -> bool {
-    let is_odd = |TensorInfo { spec, role, .. }: &TensorInfo| {
-        let bytes = if spec.dtype() == DataType::I8 { 1 } else { 2 };
-        let is_uneven = |&stride: &u64| stride > 1 && stride * bytes % 4 != 0;
-        *role == TensorRole::Input && spec.strides().iter().skip(1).any(is_uneven)
+    let is_odd = |operand: &TensorInfo, bytes: u64| {
+        let mut strides = operand.spec.strides().iter().skip(1);
+        strides.any(|&stride| stride > 1 && !(stride * bytes).is_multiple_of(4))
     };
-    let is_long = operands(graph).is_some_and(|[a, _]| a.spec.dims().last() > Some(&32));
-    is_long && graph.tensors().iter().any(is_odd)
+    operands(graph).zip(graph.inputs_of("IDENTITY", "")).is_some_and(|([a, _], weights)| {
+        a.spec.dims().last() > Some(&32) && (is_odd(a, 2) || is_odd(weights[0], 1))
+    })
 }
 
 /// The numbers of queries and keys, if this is attention's backward pattern with its five products.

@@ -1,4 +1,5 @@
 //! The list. An entry needs a reproduction on a GPU, and a wrong result a second reference too.
+//! A plan is given the first entry that it matches.
 
 use super::conditions::*;
 use super::defect::{Defect, Sighting, Symptom};
@@ -55,7 +56,7 @@ pub static KNOWN: &[Defect] = &[
         condition: |graph, tag| {
             let is_flipped =
                 graph.geometry().is_some_and(|conv| conv.mode == ConvMode::Convolution);
-            tag.operations == "ConvBwdData" && is_flipped && longest_stride(graph) > 1
+            tag.operations == "ConvBwdData" && is_flipped && skips_samples(graph)
         },
     },
     Defect {
@@ -96,7 +97,7 @@ pub static KNOWN: &[Defect] = &[
     Defect {
         id: "fprop-last-pixels-unwritten",
         symptom: Symptom::Wrong,
-        description: "A run-time compiled convolution leaves its last few pixels unwritten when the whole batch has more than 2²⁴ of them, and f32 rounds their number down to whole tiles.",
+        description: "A run-time compiled convolution leaves its last few pixels unwritten when the whole batch has more than 2²⁴ of them, in any type. It happens where their number, converted to a float, rounds down to whole tiles.",
         remedy: "Split the batch, so that each part has at most 2²⁴ output pixels.",
         seen: &[hopper(91400, &[71]), hopper(91900, &[71])],
         reproducer: Some(
@@ -156,7 +157,7 @@ pub static KNOWN: &[Defect] = &[
     Defect {
         id: "matmul-epilogue-early",
         symptom: Symptom::NaN,
-        description: "On a busy GPU, a matmul with int8 weights can read its epilogue's operand before the plan just ahead of it has written that.",
+        description: "On a busy GPU, a matmul with int8 weights and a SwiGLU epilogue can read the other product before the plan just ahead of it has written that.",
         remedy: "Wait for the stream between the two plans.",
         seen: &[hopper(91400, &[4]), hopper(91900, &[4])],
         reproducer: None,
@@ -197,13 +198,27 @@ pub static KNOWN: &[Defect] = &[
     Defect {
         id: "pooling-backward-wants-x",
         symptom: Symptom::Refusal,
-        description: "For some padded windows the fallback list has a plan for average pooling's backward pass that builds, and then asks for an x that the graph does not have.",
+        description: "One engine's plan for average pooling's backward pass builds, and then asks for an x that the graph does not have. The fallback list offers it for some padded windows.",
         remedy: "Take one of the plans that come before it in the list.",
         seen: &[hopper(91400, &[1]), hopper(91900, &[1])],
         reproducer: Some(
             "--family pooling --kind avg --input 1,1,1,1 --window 2 --stride 1,2 --pad 1 --op backward",
         ),
         condition: |graph, _| graph.inputs_of("ResampleBwd", "Average").is_some(),
+    },
+    Defect {
+        id: "attention-ragged-wide-heads",
+        symptom: Symptom::Wrong,
+        description: "On ragged tensors, attention's dK and dV are written only for the first 128 elements of each head.",
+        remedy: "Pad the sequences to one length and give their true lengths, or use cuDNN 9.19.",
+        seen: &[hopper(91400, &[2])],
+        reproducer: Some(
+            "--family attention --op backward --batch 1 --heads 1 --head-dim 136 --lengths 40 --ragged",
+        ),
+        condition: |graph, _| {
+            let is_wide = |q: &TensorInfo| q.is_ragged() && q.spec.dims().last() > Some(&128);
+            backward_scores(graph).is_some() && operands(graph).is_some_and(|[q, _]| is_wide(q))
+        },
     },
     Defect {
         id: "attention-dq-nan",
@@ -229,7 +244,7 @@ pub static KNOWN: &[Defect] = &[
         id: "attention-last-keys-nan",
         symptom: Symptom::NaN,
         description: "Attention's dQ is NaN when the number of keys is no multiple of 128, no lengths are given, and all of a query's scores are far below zero.",
-        remedy: "Give the keys' true lengths, or use cuDNN 9.19.",
+        remedy: "Pad the keys to a multiple of 128, and give their true lengths.",
         seen: &[hopper(91400, &[1, 2])],
         reproducer: Some(
             "--family attention --op backward --batch 1 --heads 1 --seq-len 8 --kv-len 49",
@@ -237,20 +252,6 @@ pub static KNOWN: &[Defect] = &[
         condition: |graph, tag| {
             let has_lengths = tag.operations.contains("CMP_LT_CMP_LT");
             !has_lengths && backward_scores(graph).is_some_and(|[_, keys]| keys % 128 != 0)
-        },
-    },
-    Defect {
-        id: "attention-ragged-wide-heads",
-        symptom: Symptom::Wrong,
-        description: "On ragged tensors, attention's dK and dV are written only for the first 128 elements of each head.",
-        remedy: "Pad the sequences to one length and give their true lengths, or use cuDNN 9.19.",
-        seen: &[hopper(91400, &[2])],
-        reproducer: Some(
-            "--family attention --op backward --batch 1 --heads 1 --head-dim 136 --lengths 40 --ragged",
-        ),
-        condition: |graph, _| {
-            let is_wide = |q: &TensorInfo| q.is_ragged() && q.spec.dims().last() > Some(&128);
-            backward_scores(graph).is_some() && operands(graph).is_some_and(|[q, _]| is_wide(q))
         },
     },
     Defect {

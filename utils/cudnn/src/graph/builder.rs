@@ -18,7 +18,7 @@ pub struct GraphBuilder {
     pub(super) tensors: Vec<TensorInfo>,
     pub(super) nodes: Vec<Node>,
     pub(super) dynamic_shapes: bool,
-    pub(super) mistake: Option<Error>,
+    pub(crate) mistake: Option<Error>,
     pub(super) may_be_unread: Vec<Tensor>,
 }
 
