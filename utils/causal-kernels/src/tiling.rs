@@ -137,7 +137,9 @@ impl Tiling {
         let block = Block::one_warp(self.channel_bytes(is_backward, 1));
         let mut cut = self.cut(&block, self.stretch_for(wanted_blocks));
         cut.defines.extend([("NWH", 0), ("PORTION", self.tile()), ("ANNOUNCE", 0)]);
-        let is_lean = is_backward && self.has_tensor_cores() && self.width <= 128;
+        // More warps hide more of its waits for shared memory. Smaller GPUs hold no more than 16 blocks.
+        let is_lean =
+            is_backward && self.has_tensor_cores() && self.width <= 128 && machine.arch >= 89;
         Cut {
             access: access(self.sizes.seq_len, piece, "SHIFTED"),
             blocks_per_sm: if is_lean { 20 } else { 16 },
