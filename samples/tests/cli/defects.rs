@@ -3,6 +3,9 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
+use common::ops::conv::Problem;
+use common::ops::family::Family;
+use common::ops::workload::Workload;
 use cudnn::defects::{Defect, KNOWN};
 use itertools::Itertools;
 use rustix::process::{Pid, Signal, kill_process};
@@ -10,6 +13,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::{Run, Sandbox, in_parallel, root, run};
 
 const UNEVEN: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pad 1 --stride 2 --dtype f32 --layout nchw";
+/// Their engines do not answer for a profile.
+const ONLY_ON_A_GPU: [&str; 3] =
+    ["dgrad-uneven-padding", "wgrad-long-stride", "dgrad-winograd-wide-padding"];
 
 fn entry(defect: &Defect) -> String {
     let places = defect.seen.iter().map(|seen| {
@@ -64,8 +70,7 @@ fn every_reproducer_is_a_valid_problem_and_a_task_of_the_full_level() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn with_other_wheels_each_reproducer_meets_its_own_condition() {
-    // The FFT engine of the data gradient does not answer for a profile.
-    let is_offered = |defect: &&Defect| is_in_9_19(defect) && defect.id != "dgrad-uneven-padding";
+    let is_offered = |defect: &&Defect| is_in_9_19(defect) && !ONLY_ON_A_GPU.contains(&defect.id);
     meet_their_conditions(KNOWN.iter().filter(is_offered), "CUDNN_TEST_OLDER");
 }
 
@@ -73,6 +78,21 @@ fn with_other_wheels_each_reproducer_meets_its_own_condition() {
 #[ignore = "needs cuDNN"]
 fn with_old_wheels_each_mended_defect_meets_its_own_condition() {
     meet_their_conditions(KNOWN.iter().filter(|defect| !is_in_9_19(defect)), "CUDNN_TEST_9_10");
+}
+
+#[test]
+fn each_reproducer_that_a_profile_cannot_plan_meets_its_own_condition() {
+    for id in ONLY_ON_A_GPU {
+        let defect = cudnn::defects::by_id(id).unwrap();
+        let flags = defect.reproducer.unwrap().split("--");
+        let flags = flags.filter(|flag| !flag.starts_with("engine") && !flag.starts_with("seed"));
+        let graph = Problem::parse(&flags.collect_vec().join("--")).unwrap().graphs().remove(0);
+        for seen in defect.seen {
+            let tag = format!("{}_eng{}", graph.tag(), seen.engines[0]).parse().unwrap();
+            let found = cudnn::defects::matching_on(&graph, &tag, seen.cudnn, seen.arch).unwrap();
+            assert!(found.defect.id == id && found.is_seen, "{id}");
+        }
+    }
 }
 
 fn is_in_9_19(defect: &Defect) -> bool {
