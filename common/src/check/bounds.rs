@@ -130,7 +130,7 @@ impl Expectation {
     }
 
     fn reach(&self) -> f64 {
-        self.magnitude.peak.max(3.0 * self.size())
+        self.magnitude.peak.max(3.0 * self.size()).max(self.scale.peak)
     }
 
     fn math_roundoff(&self) -> f64 {

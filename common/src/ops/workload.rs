@@ -47,6 +47,8 @@ pub enum Precision {
 pub struct Scale {
     /// The size that an element would have if its terms did not happen to cancel.
     pub uncancelled: f64,
+    /// The largest such size of any element. It is needed only where that is far above the typical one.
+    pub peak: f64,
     /// How far an element moves when its sum moves by 1. Only `Exactness::Near` needs it.
     pub slope: f64,
 }

@@ -9,6 +9,7 @@ use common::numbers::dtype::DType;
 use common::ops::attention::Attend;
 use common::ops::conv::{Fused, Network, Problem};
 use common::ops::family::Family;
+use common::ops::norm::Normalisation;
 use common::ops::registry::FAMILIES;
 use common::ops::tensor::Tensors;
 use common::ops::workload::{Precision, Workload};
@@ -253,4 +254,46 @@ fn queries_that_see_no_key_do_not_widen_a_bound() {
         each(outputs, "dv").filter(|_| is_usual).for_each(|dv| *dv *= 1.1);
     };
     assert!(!verdict(Attend::parse(flags).unwrap(), Shortcuts::default(), |_| (), blur).passed());
+}
+
+/// A sound GPU left this in one element of a dq that is zero. It is the rounding of o, times a large key.
+#[test]
+fn rounding_that_is_left_alone_may_have_a_long_tail() {
+    let flags = "--batch 2 --heads 3 --kv-heads 1 --seq-len 160 --head-dim 8 --mask bottom-right \
+        --window 1 --dropout 0.25 --dtype f16 --op backward";
+    let off_by = |error: f64| {
+        let run = |trial: &Trial| {
+            let mut outputs = trial.compute(Precision::Working);
+            let is_usual = trial.inputs["v"].iter().any(|value| value.fract() != 0.0);
+            each(&mut outputs, "dq").take(is_usual.into()).for_each(|dq| *dq = error);
+            outputs
+        };
+        checker(Arc::new(Attend::parse(flags).unwrap())).check_on_host(Shortcuts::default(), run)
+    };
+    assert!(off_by(8.3e-3).unwrap_err().to_string().starts_with("no check of d"));
+    assert!(!off_by(3e-2).unwrap().passed());
+}
+
+/// Two samples that lie close together have a large inv_std, and nearly all of their dx cancels.
+#[test]
+fn a_norm_of_few_samples_may_lose_what_its_terms_round_away() {
+    let norm = |input| Normalisation::parse(&format!("--kind batch --input {input} --dtype f32"));
+    for input in ["1,24,2", "1,32,4,1", "1,4096,2", "3,500,1"] {
+        let is_passed = |share: f64| {
+            let checker = checker(Arc::new(norm(input).unwrap()));
+            let run = |trial: &Trial| {
+                let mut outputs = trial.compute(Precision::Working);
+                let (inv_std, scale) = (outputs["inv_std"].clone(), &trial.inputs["scale"]);
+                let pixels = input.split(',').nth(2).unwrap().parse::<usize>().unwrap();
+                for (at, (dx, dy)) in each(&mut outputs, "dx").zip(&trial.inputs["dy"]).enumerate()
+                {
+                    let channel = at / pixels % scale.len();
+                    *dx += share * inv_std[channel] * dy * scale[channel];
+                }
+                outputs
+            };
+            checker.check_on_host(Shortcuts::default(), run).unwrap().passed()
+        };
+        assert!(is_passed(9e-6) && !is_passed(5e-5), "{input}");
+    }
 }

@@ -155,8 +155,8 @@ impl<'a> Head<'a> {
                 .for_each(|(to, value)| *to = value);
 
             let Some(d_o) = d_o.as_ref().map(|d_o| d_o.slice_axis(Axis(0), rows)) else { continue };
-            let row_dots =
-                (&d_o * &o.slice_axis(Axis(0), rows)).sum_axis(Axis(1)).insert_axis(Axis(1));
+            let stored = o.slice_axis(Axis(0), rows).mapv(|o| factor_type.round(o));
+            let row_dots = (stored * d_o).sum_axis(Axis(1)).insert_axis(Axis(1));
             let d_scores =
                 (dropped(product(d_o, v.slice_axis(Axis(0), columns).t(), self.precision))
                     - row_dots)

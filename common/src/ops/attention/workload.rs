@@ -9,7 +9,7 @@ use super::problem::{Attend, FAMILY, Order};
 use crate::numbers::dims::{Layout, Storage};
 use crate::numbers::dtype::DType;
 use crate::ops::family::{self, Pass};
-use crate::ops::tensor::{APPROXIMATION, Accuracy, Draw, Exactness, TensorDef, Tensors, rms};
+use crate::ops::tensor::{APPROXIMATION, Accuracy, Draw, Exactness, TensorDef, Tensors, peak, rms};
 use crate::ops::workload::{DeviceFormula, Precision, Scale, Work, Workload};
 
 /// What `kept` holds until a run writes it.
@@ -227,7 +227,14 @@ impl Workload for Attend {
             }
             _ => 1.0,
         };
-        Scale { uncancelled, slope: 0.0 }
+        // The rounding of o, which is as large as the weights, enters times a single key or query.
+        let of_rounding = |name| 3.0 * weights * uncancelled * peak(&inputs[name]) / size(name);
+        let peak = match output {
+            "dq" => of_rounding("k"),
+            "dk" => of_rounding("q"),
+            _ => 0.0,
+        };
+        Scale { uncancelled, peak, slope: 0.0 }
     }
 
     fn graphs(&self) -> Vec<GraphBuilder> {

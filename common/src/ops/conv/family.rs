@@ -48,7 +48,11 @@ impl Workload for Problem {
 
     fn scale(&self, inputs: &Tensors, _: &str) -> Scale {
         let ([first, second, _], slope) = (self.op.tensors(), self.alpha.abs());
-        Scale { uncancelled: slope * self.typical_result(&inputs[first], &inputs[second]), slope }
+        Scale {
+            uncancelled: slope * self.typical_result(&inputs[first], &inputs[second]),
+            slope,
+            ..Scale::default()
+        }
     }
 
     fn graphs(&self) -> Vec<GraphBuilder> {

@@ -278,7 +278,11 @@ impl Workload for Fused {
         let elements = self.problem.storage("y").elements() as usize;
         let slopes: Vec<f64> =
             (0..elements).step_by((elements / SLOPE_SAMPLES) | 1).map(steepest).collect();
-        Scale { uncancelled: sum * rms(&slopes), slope: slopes.into_iter().fold(0.0, f64::max) }
+        Scale {
+            uncancelled: sum * rms(&slopes),
+            slope: slopes.into_iter().fold(0.0, f64::max),
+            ..Scale::default()
+        }
     }
 
     fn constants(&self) -> Vec<(&'static str, f64)> {

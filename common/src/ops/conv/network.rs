@@ -161,7 +161,11 @@ impl Workload for Network {
         let factor = if output == "dy" { self.loss_scale } else { 1.0 };
         // On exact inputs, every gradient counts in steps of the loss's scale.
         let slope = if output == "h" { 1.0 } else { self.loss_scale };
-        Scale { uncancelled: factor * sum.typical_result(&inputs[a], &inputs[b]), slope }
+        Scale {
+            uncancelled: factor * sum.typical_result(&inputs[a], &inputs[b]),
+            slope,
+            ..Scale::default()
+        }
     }
 
     fn constants(&self) -> Vec<(&'static str, f64)> {

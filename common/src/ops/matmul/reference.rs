@@ -112,7 +112,11 @@ impl Workload for Matmul {
     fn scale(&self, inputs: &Tensors, output: &str) -> Scale {
         let gate = inputs.get("up").filter(|_| output == "c");
         let sum = self.factor() * rms(&inputs["a"]) * rms(&inputs["b"]) * (self.k as f64).sqrt();
-        Scale { uncancelled: sum * gate.map_or(1.0, |up| rms(up)), slope: self.factor() }
+        Scale {
+            uncancelled: sum * gate.map_or(1.0, |up| rms(up)),
+            slope: self.factor(),
+            ..Scale::default()
+        }
     }
 
     fn graphs(&self) -> Vec<GraphBuilder> {

@@ -12,7 +12,7 @@ use crate::numbers::dims::{Layout, Sizes};
 use crate::numbers::dtype::DType;
 use crate::ops::dice::Dice;
 use crate::ops::family::{self, Case, Family, Pass, Purpose};
-use crate::ops::tensor::{APPROXIMATION, Accuracy, Draw, Exactness, TensorDef, Tensors, rms};
+use crate::ops::tensor::{APPROXIMATION, Accuracy, Draw, Exactness, TensorDef, Tensors, peak, rms};
 use crate::ops::workload::{Precision, Scale, Work, Workload};
 
 impl Normalisation {
@@ -42,6 +42,22 @@ impl Normalisation {
         let mut sums = vec![0.0; count as usize];
         self.places().for_each(|place| sums[place[by]] += term(place));
         sums
+    }
+
+    fn means(&self, stored: DType, term: impl Fn([usize; 3]) -> f64) -> Vec<f64> {
+        self.sums(1, term).iter().map(|sum| stored.round(sum / self.group_size())).collect()
+    }
+
+    /// Each group's mean, variance and 1/√(variance + eps).
+    fn moments(&self, inputs: &Tensors, stored: DType) -> [Vec<f64>; 3] {
+        let (x, centring) = (&inputs["x"], f64::from(self.kind != Kind::Rms));
+        let mut mean = self.means(stored, |[at, ..]| centring * x[at]);
+        let mut variance = self.means(stored, |[at, group, _]| (x[at] - mean[group]).powi(2));
+        if self.is_frozen() {
+            (mean, variance) = (inputs["running_mean"].clone(), inputs["running_var"].clone());
+        }
+        let inv_std = variance.iter().map(|v| (v + f64::from(self.eps)).powf(-0.5)).collect();
+        [mean, variance, inv_std]
     }
 
     fn group_size(&self) -> f64 {
@@ -102,17 +118,9 @@ impl Workload for Normalisation {
         let stored = if precision == Precision::Working { DType::F32 } else { DType::F64 };
         let (x, scale, bias, count) =
             (&inputs["x"], &inputs["scale"], inputs.get("bias"), self.group_size());
-        let means = |term: &dyn Fn([usize; 3]) -> f64| -> Vec<f64> {
-            self.sums(1, term).iter().map(|sum| stored.round(sum / count)).collect()
-        };
+        let means = |term: &dyn Fn([usize; 3]) -> f64| self.means(stored, term);
         let centring = f64::from(self.kind != Kind::Rms);
-        let mut mean = means(&|[at, ..]| centring * x[at]);
-        let mut variance = means(&|[at, group, _]| (x[at] - mean[group]).powi(2));
-        if self.is_frozen() {
-            (mean, variance) = (inputs["running_mean"].clone(), inputs["running_var"].clone());
-        }
-        let inv_std: Vec<f64> =
-            variance.iter().map(|v| (v + f64::from(self.eps)).powf(-0.5)).collect();
+        let [mean, variance, inv_std] = self.moments(inputs, stored);
         let unit = |[at, group, _]: [usize; 3]| (x[at] - mean[group]) * inv_std[group];
         let y =
             |place: [usize; 3]| unit(place) * scale[place[2]] + bias.map_or(0.0, |b| b[place[2]]);
@@ -144,16 +152,32 @@ impl Workload for Normalisation {
         outputs
     }
 
+    /// A small group whose x lie close together has a large inv_std, which magnifies each rounding.
     fn scale(&self, inputs: &Tensors, output: &str) -> Scale {
-        let uncancelled = match output {
-            "mean" => rms(&inputs["x"]),
-            "dx" => rms(&inputs["dy"]) * rms(&inputs["scale"]) / rms(&inputs["x"]).max(1e-3),
-            "dscale" | "dbias" => {
-                rms(&inputs["dy"]) * ((inputs["dy"].len() / inputs["scale"].len()) as f64).sqrt()
-            }
-            _ => 0.0,
+        let (scale, moments) = (&inputs["scale"], || self.moments(inputs, DType::F64));
+        // What a mean in f32 may shift its group by, over the error that the bounds allow anyway.
+        let shift = || {
+            let [mean, _, inv_std] = moments();
+            let offsets: Vec<f64> = mean.iter().zip(inv_std).map(|(mean, by)| mean * by).collect();
+            peak(&offsets) * 2.0 * DType::F32.roundoff() / APPROXIMATION
         };
-        Scale { uncancelled, slope: 0.0 }
+        let (uncancelled, peak) = match output {
+            "y" => (0.0, shift() * peak(scale)),
+            "mean" => (rms(&inputs["x"]), 0.0),
+            "dx" => {
+                let (dy, [.., inv_std]) = (&inputs["dy"], moments());
+                let term =
+                    |[at, group, channel]: [usize; 3]| inv_std[group] * dy[at] * scale[channel];
+                let terms: Vec<f64> = self.places().map(term).collect();
+                (rms(&terms), peak(&terms))
+            }
+            "dscale" | "dbias" => {
+                let sum = rms(&inputs["dy"]) * ((inputs["dy"].len() / scale.len()) as f64).sqrt();
+                (sum, if output == "dscale" { 3.0 * shift() * sum } else { 0.0 })
+            }
+            _ => (0.0, 0.0),
+        };
+        Scale { uncancelled, peak, slope: 0.0 }
     }
 
     fn graphs(&self) -> Vec<GraphBuilder> {

@@ -104,7 +104,7 @@ impl Workload for Pooled {
 
     fn scale(&self, inputs: &Tensors, output: &str) -> Scale {
         let terms = rms(&inputs[if output == "y" { "x" } else { "dy" }]);
-        Scale { uncancelled: terms / self.taps() as f64, slope: 0.0 }
+        Scale { uncancelled: terms / self.taps() as f64, ..Scale::default() }
     }
 
     fn graphs(&self) -> Vec<GraphBuilder> {
