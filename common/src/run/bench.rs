@@ -216,12 +216,16 @@ pub fn check_job(bench: &Bench, packs: &[VariantPack], job: &Job) -> Result<Opti
     };
     // After a kernel's fault the context is lost, and every later plan would be blamed too.
     let is_alive = rig.gpu().synchronize().is_ok();
-    let mut suspects = packs.iter().filter(|_| is_alive && outcome == Outcome::Failed);
-    let refused = suspects.find(|pack| pack.execute(&rig.handle).is_err());
-    for plan in refused.map_or(packs, std::slice::from_ref).iter().map(VariantPack::plan) {
-        let defect = defects::matching(plan.graph(), plan.tag())
-            .filter(|found| refused.is_some() && found.defect.symptom == Symptom::Refusal);
-        sheet.set_error(plan, outcome, &error.to_string(), defect);
+    let symptom = if is_alive { Symptom::Refusal } else { Symptom::Crash };
+    let defect = |plan: &Plan| {
+        defects::matching(plan.graph(), plan.tag()).filter(|found| found.defect.symptom == symptom)
+    };
+    let culprit = packs.iter().filter(|_| outcome == Outcome::Failed).find(|pack| match is_alive {
+        true => pack.execute(&rig.handle).is_err(),
+        false => defect(pack.plan()).is_some(),
+    });
+    for plan in culprit.map_or(packs, std::slice::from_ref).iter().map(VariantPack::plan) {
+        sheet.set_error(plan, outcome, &error.to_string(), culprit.and(defect(plan)));
     }
     ensure!(is_alive, Stop::Recorded);
     Ok(None)

@@ -54,9 +54,13 @@ pub(super) fn has_odd_rows(graph: &GraphBuilder) -> bool {
     })
 }
 
-/// The numbers of queries and keys, if this is attention's backward pattern with its five products.
-pub(super) fn backward_scores(graph: &GraphBuilder) -> Option<[u64; 2]> {
+/// The numbers of queries and keys, if this is a pattern of attention's with so many products.
+pub(super) fn scores(graph: &GraphBuilder, products: usize) -> Option<[u64; 2]> {
     let [q, k] = operands(graph)?;
     let sizes = [*q.spec.dims().get(2)?, *k.spec.dims().get(3)?];
-    (graph.tag().matches("Matmul").count() == 5).then_some(sizes)
+    (graph.tag().matches("Matmul").count() == products).then_some(sizes)
+}
+
+pub(super) fn backward_scores(graph: &GraphBuilder) -> Option<[u64; 2]> {
+    scores(graph, 5)
 }

@@ -18,7 +18,7 @@ pub enum Symptom {
     Refusal,
     /// The kernel never ends.
     Hang,
-    /// The process dies.
+    /// The process dies, or a kernel's fault takes its GPU context.
     Crash,
 }
 

@@ -221,6 +221,20 @@ pub static KNOWN: &[Defect] = &[
         },
     },
     Defect {
+        id: "attention-one-query-dropout-faults",
+        symptom: Symptom::Crash,
+        description: "Attention's forward pass can write outside its shared memory when it has one query, more than 256 keys and dropout. That ends the process's use of the GPU.",
+        remedy: "Take the next engine in the list, or pad the queries to more than one.",
+        seen: &[hopper(91400, &[1]), hopper(91900, &[1])],
+        reproducer: Some(
+            "--family attention --op forward --batch 1 --heads 1 --seq-len 1 --kv-len 257 --head-dim 8 --dropout 0.25",
+        ),
+        condition: |graph, tag| {
+            let is_decoding = |[queries, keys]: [u64; 2]| queries == 1 && keys > 256;
+            tag.operations.contains("Rng") && scores(graph, 2).is_some_and(is_decoding)
+        },
+    },
+    Defect {
         id: "attention-dq-nan",
         symptom: Symptom::NaN,
         description: "Attention's dQ is NaN when the number of keys is 64 past a multiple of 128, and all of a query's scores are far below zero.",

@@ -9,7 +9,7 @@ use common::report::json::{PlanRow, Section};
 use common::report::status::{Outcome, Status};
 use common::run::flags::Flags;
 use common::run::{lesson, stop};
-use common::worker::{Answer, Watch, Worker};
+use common::worker::{Answer, Crash, Watch, Worker};
 use cudnn::Target;
 use serde::{Deserialize, Serialize};
 
@@ -57,6 +57,18 @@ pub struct Failure {
 }
 
 impl Examined {
+    /// `known` has what a worker shared before each crash that a known defect explains. The plan at
+    /// fault may then be a neighbour of the one that was being tried.
+    fn enter(&mut self, crashes: &[Crash], known: Vec<Section>) {
+        if known.len() < crashes.len() {
+            return crashes.iter().for_each(|crash| crash.enter(&mut self.section));
+        }
+        for row in known.into_iter().flat_map(|section| section.plans) {
+            self.section.plans.retain(|other| other.tag != row.tag);
+            self.section.plans.push(row);
+        }
+    }
+
     pub fn failures(&self, family: &str) -> Vec<Failure> {
         let failure = |plan: Option<&PlanRow>, message: &str| {
             let symptom = match plan.map(|row| row.outcome) {
@@ -101,9 +113,13 @@ pub fn in_worker(
     let stopped = match sweep::sweep(&workload.graphs(), &scope, &lesson, watch) {
         // The GPU's context is lost, so this process ends with the plan still named.
         Err(error) if matches!(error.downcast_ref(), Some(Stop::Recorded)) => {
-            anyhow::bail!(
-                lesson.sheet.finish().faults().pop().unwrap_or_default().replace('\n', " ")
-            )
+            let mut report = lesson.sheet.finish();
+            let last_words = report.faults().pop().unwrap_or_default().replace('\n', " ");
+            report.main.plans.retain(|row| row.outcome == Outcome::Failed);
+            if report.main.plans.iter().all(|row| row.defect.is_some()) {
+                watch.share(Examined { section: report.main, stopped: None })?;
+            }
+            anyhow::bail!(last_words)
         }
         result => result.err().map(|error| (stop::classify(&error).0, format!("{error:#}"))),
     };
@@ -116,7 +132,8 @@ pub fn ask(
     probe: &Probe,
     until: SystemTime,
 ) -> Result<Result<Examined, (Status, String)>> {
-    let (answer, crashes) = worker.ask(&(probe, probe.only.is_none().then_some(until)), drop)?;
+    let (question, mut known) = ((probe, probe.only.is_none().then_some(until)), Vec::new());
+    let (answer, crashes) = worker.ask(&question, |shared: Examined| known.push(shared.section))?;
     let mut examined = match answer {
         Answer::Finished(examined) => examined,
         Answer::GivenUp(how) => Examined {
@@ -125,6 +142,33 @@ pub fn ask(
         },
         Answer::Stopped(status, reason) => return Ok(Err((status, reason))),
     };
-    crashes.iter().for_each(|crash| crash.enter(&mut examined.section));
+    examined.enter(&crashes, known);
     Ok(Ok(examined))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_crash_is_a_new_failure_unless_its_worker_named_a_known_defect() {
+        let crash = Crash {
+            plan: from_value(json!({"tag": "NormBwd_eng2"})).unwrap(),
+            how: "its process ended".into(),
+            is_abandoned: false,
+        };
+        let mut shared = Section::default();
+        Crash { plan: from_value(json!({"tag": "NormFwd_eng1"})).unwrap(), ..crash.clone() }
+            .enter(&mut shared);
+        shared.plans[0].defect = Some("known".into());
+        let counts = |known: usize| {
+            let mut examined = Examined::default();
+            examined.enter(&[crash.clone(), crash.clone()], vec![shared.clone(); known]);
+            let with_defect = examined.section.plans.iter().filter(|row| row.defect.is_some());
+            (with_defect.count(), examined.failures("norm").len())
+        };
+        assert_eq!([counts(0), counts(1), counts(2)], [(0, 1), (0, 1), (1, 0)]);
+    }
 }
