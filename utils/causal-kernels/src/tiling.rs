@@ -190,7 +190,11 @@ pub(crate) fn back_to_back(block: &B2b, is_backward: bool, machine: Machine) -> 
     let filter_bytes = |width| band_bytes(width) + tiling.plane_bytes(width);
     let (projections, gate) = if is_backward { (6, tiling.plane_bytes(1)) } else { (3, 0) };
     let channel_bytes = projections * filter_bytes(proj_width) + filter_bytes(mixer_width) + gate;
+    // Several long rows in one block were measured to pay only where the mixer's band is slow to fill.
+    let most_rows =
+        if mixer_width > 64 { sizes.batch } else { (16 / tiling.tiles_in_row()).max(1) };
     let stretch = tiling.stretch_for(32 * u64::from(machine.sm_count));
+    let stretch = stretch.min(most_rows * tiling.tiles_in_row());
     let mut cut = tiling.cut(&Block::one_warp(channel_bytes), stretch);
     cut.defines.extend([
         ("WIDTH", mixer_width),
