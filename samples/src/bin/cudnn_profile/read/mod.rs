@@ -7,6 +7,7 @@ mod described;
 mod found;
 mod frontend;
 mod logged_graph;
+mod recorded;
 mod torch_error;
 mod trace;
 mod xla;

@@ -5,12 +5,14 @@ use std::fmt;
 use std::io::Read;
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
 use super::aten::{self, Arguments};
 use super::found::Found;
+use super::recorded::{self, Role};
 use crate::case::Case;
 
 /// Operators whose kernels would still run beside another plan, such as the sum of a bias's gradient.
@@ -35,6 +37,7 @@ struct Call {
     start: f64,
     end: f64,
     cases: Result<Vec<Case>>,
+    kernels: Vec<(Role, f64)>,
 }
 
 #[derive(Default)]
@@ -44,8 +47,8 @@ struct Trace {
     calls: Vec<Vec<Call>>,
     /// By id, each operator's thread and start.
     operators: HashMap<u64, (usize, f64)>,
-    /// Each kernel's operator and µs, and the gradient that its name tells of.
-    kernels: Vec<(u64, f64, Option<&'static str>)>,
+    /// Each kernel's start, operator, role and µs.
+    kernels: Vec<(f64, u64, Role, f64)>,
     steps: BTreeSet<String>,
 }
 
@@ -62,27 +65,26 @@ pub fn read(text: impl Read, found: &mut Found) {
         // An operator that calls another is still one problem.
         calls.dedup_by(|inner, outer| inner.start < outer.end);
     }
-    for &(operator, micros, gradient) in &trace.kernels {
+    trace.kernels.sort_by(|a, b| a.0.total_cmp(&b.0));
+    for &(_, operator, role, micros) in &trace.kernels {
         let Some(&(thread, start)) = trace.operators.get(&operator) else { continue };
         let calls = &mut trace.calls[thread];
         let before = calls.partition_point(|call| call.start <= start);
-        let Some(Ok(cases)) =
-            calls[..before].last_mut().filter(|call| start <= call.end).map(|call| &mut call.cases)
-        else {
-            continue;
-        };
-        // One call may compute two gradients. They share the kernels whose names say neither.
-        let named =
-            cases.iter().position(|case| gradient.is_some_and(|op| case.task.flags.contains(op)));
-        let owners = named.map_or(0..cases.len(), |at| at..at + 1);
-        let share = micros / owners.len() as f64;
-        cases[owners].iter_mut().for_each(|case| *case.recorded_us.get_or_insert(0.0) += share);
+        if let Some(call) = calls[..before].last_mut().filter(|call| start <= call.end) {
+            call.kernels.push((role, micros));
+        }
     }
     let mut calls = Vec::from_iter(trace.calls.into_iter().flatten());
     calls.sort_by(|a, b| a.start.total_cmp(&b.start));
-    for Call { operator, cases, .. } in calls {
+    for Call { operator, cases, kernels, .. } in calls {
         match cases {
-            Ok(cases) => cases.into_iter().for_each(|case| found.add(&operator, Ok(case))),
+            Ok(cases) => {
+                let flags = cases.iter().map(|case| &*case.task.flags).collect_vec();
+                for (micros, case) in recorded::share_out(&kernels, &flags).into_iter().zip(cases) {
+                    let recorded_us = (micros > 0.0).then_some(micros);
+                    found.add(&operator, Ok(Case { recorded_us, ..case }));
+                }
+            }
             Err(cause) => found.add(&operator, Err(cause)),
         }
     }
@@ -95,8 +97,7 @@ impl Trace {
         match &*cat.to_ascii_lowercase() {
             _ if name.starts_with("ProfilerStep#") => drop(self.steps.insert(name)),
             "kernel" | "gpu_memset" => {
-                let gradient = ["wgrad", "dgrad", "fprop"].into_iter().find(|op| name.contains(op));
-                self.kernels.extend(id.map(|id| (id, dur, gradient)));
+                self.kernels.extend(id.map(|id| (ts, id, Role::of(&name), dur)));
             }
             "cpu_op" | "operator" => {
                 let thread =
@@ -110,6 +111,7 @@ impl Trace {
                         start: ts,
                         end: ts + dur,
                         cases,
+                        kernels: Vec::new(),
                     });
                 }
             }
