@@ -168,11 +168,12 @@ impl Storage {
     }
 }
 
-/// The root mean square.
+/// The largest magnitude.
 pub fn peak(values: &[f64]) -> f64 {
     values.iter().fold(0.0, |peak, value| value.abs().max(peak))
 }
 
+/// The root mean square.
 pub fn rms(values: &[f64]) -> f64 {
     (values.iter().map(|value| value * value).sum::<f64>() / values.len() as f64).sqrt()
 }
