@@ -149,6 +149,33 @@ fn real_traces_and_a_real_dump_give_every_operation() {
 }
 
 #[test]
+fn a_trace_of_the_rarer_operators_gives_each_or_names_it() {
+    let attention = "--family attention --batch 2 --heads 4 --seq-len 32 --head-dim 16 --dtype bf16 --layout bhsd --mask causal";
+    let norm =
+        |rest| format!("--family norm --kind batch --dtype f32 --layout nchw --input {rest}");
+    let matmul =
+        |rest| format!("--family matmul --dtype f32 --weights f32 --transpose none {rest}");
+    let expected = [
+        norm("4,8,6,6 --op forward"),
+        norm("4,16,6,6 --op forward"),
+        norm("4,16,6,6 --op backward"),
+        norm("4,24,6,6 --inference"),
+        norm("4,32,6,6 --inference"),
+        matmul("--m 8 --n 16 --k 24 --epilogue bias-gelu"),
+        matmul("--m 8 --n 32 --k 24 --epilogue none"),
+        matmul("--m 40 --n 1 --k 24 --epilogue none"),
+        format!("{attention} --op forward"),
+        format!("{attention} --op backward"),
+    ]
+    .map(|flags| run(&format!("cudnn_profile --list {flags}")).list("problems")[0].clone());
+    let ran = list(data("cpu.trace.json.gz"), "")
+        .is("listed")
+        .says("a frozen batch norm cannot be profiled")
+        .says("a matmul with packed weights cannot be profiled");
+    assert_eq!((ran.list("problems"), ran.list("warnings").len()), (&expected[..], 2));
+}
+
+#[test]
 fn a_trace_without_shapes_names_the_setting() {
     list(text("pytorch.trace.json.gz").replace("Input Dims", "Other"), "")
         .is("invalid")

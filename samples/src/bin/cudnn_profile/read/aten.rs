@@ -1,6 +1,6 @@
 //! PyTorch's operators, as a trace records their arguments.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use common::lesson::Layout;
 use common::ops::conv::Op;
 use serde::Deserialize;
@@ -44,14 +44,20 @@ impl Arguments<'_> {
 
 /// The problems that one call computes, or `None` for an operator of no family of ours.
 pub fn cases(operator: &str, args: &Arguments) -> Option<Result<Vec<Case>>> {
-    let name = operator.strip_prefix("aten::")?.trim_start_matches('_');
+    // Private and in-place forms take the same arguments.
+    let name = operator.strip_prefix("aten::")?.trim_matches('_');
     let one = match name {
         "convolution" => convolution(args, None),
         "convolution_backward" => return Some(gradients(args)),
         "cudnn_convolution_relu" => fused(args, 3),
         "cudnn_convolution_add_relu" => fused(args, 5),
-        "mm" | "bmm" | "int_mm" | "scaled_mm" => matmul(args, 0),
-        "addmm" | "baddbmm" => matmul(args, 1),
+        "mm" | "bmm" | "mv" | "int_mm" | "scaled_mm" | "scaled_mm_v2" => matmul(args, 0, "none"),
+        "addmm" | "baddbmm" => matmul(args, 1, "bias"),
+        "addmv" => matmul(args, 1, "none"),
+        // Its other activation is ReLU, which no epilogue of ours has.
+        "addmm_activation" => {
+            args.is(5).and_then(|gelu| matmul(args, 1, if gelu { "bias-gelu" } else { "bias" }))
+        }
         // Where q, a bias, dropout and is_causal are among the arguments.
         "scaled_dot_product_flash_attention" => attention(args, 0, None, [3, 4]),
         "scaled_dot_product_flash_attention_backward" => attention(args, 1, None, [10, 11]),
@@ -60,21 +66,49 @@ pub fn cases(operator: &str, args: &Arguments) -> Option<Result<Vec<Case>>> {
         }
         "scaled_dot_product_efficient_attention_backward" => attention(args, 1, Some(4), [9, 11]),
         "scaled_dot_product_cudnn_attention_backward" => attention(args, 1, Some(8), [13, 14]),
+        "scaled_dot_product_flash_attention_for_cpu" => attention(args, 0, Some(5), [3, 4]),
+        "scaled_dot_product_flash_attention_for_cpu_backward" => {
+            attention(args, 1, Some(8), [6, 7])
+        }
         "native_layer_norm" => row_norm("layer", args, 0),
         "native_layer_norm_backward" => row_norm("layer", args, 1),
         "fused_rms_norm" => row_norm("rms", args, 0),
         "fused_rms_norm_backward" => row_norm("rms", args, 1),
-        "native_batch_norm" | "cudnn_batch_norm" | "native_batch_norm_legit" => {
-            batch_norm(args, 0, None)
+        // `training` is their only flag, and its place depends on the overload.
+        "native_batch_norm"
+        | "cudnn_batch_norm"
+        | "native_batch_norm_legit"
+        | "native_batch_norm_legit_functional" => {
+            args.is(3).or_else(|_| args.is(5)).and_then(|trains| batch_norm(args, 0, trains))
         }
-        "native_batch_norm_backward" => batch_norm(args, 1, Some("--op backward")),
-        "cudnn_batch_norm_backward" => batch_norm(args, 0, Some("--op backward")),
-        "native_group_norm" | "native_group_norm_backward" => {
-            Err(anyhow::anyhow!("a group norm cannot be profiled"))
+        "batch_norm_with_update" | "batch_norm_with_update_functional" => batch_norm(args, 0, true),
+        "batch_norm_no_update" => batch_norm(args, 0, false),
+        "native_batch_norm_backward" | "batch_norm_backward" => {
+            args.is(7).and_then(|trains| batch_norm(args, 1, trains))
         }
-        _ => return None,
+        "cudnn_batch_norm_backward" => {
+            args.tensor(0).and_then(|x| described::norm("batch", &x, 1, "--op backward"))
+        }
+        _ => Err(anyhow!("{} cannot be profiled", beyond_our_families(name)?)),
     };
     Some(one.map(|case| vec![case]))
+}
+
+/// Work that a reader would look for in the profile, so its absence is explained.
+fn beyond_our_families(name: &str) -> Option<&'static str> {
+    Some(match name {
+        "native_group_norm" | "native_group_norm_backward" => "a group norm",
+        "batch_norm_elemt" | "batch_norm_backward_elemt" => "a batch norm over several GPUs",
+        "grouped_mm" | "scaled_grouped_mm" | "scaled_grouped_mm_v2" => "a grouped matmul",
+        "weight_int4pack_mm" | "weight_int8pack_mm" => "a matmul with packed weights",
+        "flash_attention_forward"
+        | "flash_attention_backward"
+        | "efficient_attention_forward"
+        | "efficient_attention_backward"
+        | "cudnn_attention_forward"
+        | "cudnn_attention_backward" => "attention outside scaled_dot_product_attention",
+        _ => return None,
+    })
 }
 
 /// PyTorch works channels last if either operand lies so.
@@ -173,14 +207,13 @@ fn fused(args: &Arguments, stride_at: usize) -> Result<Case> {
     case(Op::Fprop, [x, w, y], layout, geometry)
 }
 
-/// What is added, if anything, comes before a.
-fn matmul(args: &Arguments, a_at: usize) -> Result<Case> {
-    let has_bias = a_at > 0 && args.tensor(0)?.dims.len() == 1;
-    described::matmul(
-        &args.tensor(a_at)?,
-        &args.tensor(a_at + 1)?,
-        if has_bias { "bias" } else { "none" },
-    )
+/// What is added, if anything, comes before a. Only a vector there is a bias, which `epilogue` needs.
+fn matmul(args: &Arguments, a_at: usize, epilogue: &str) -> Result<Case> {
+    let (a, mut b) = (args.tensor(a_at)?, args.tensor(a_at + 1)?);
+    if b.dims.len() == 1 {
+        b.dims.push(1);
+    }
+    described::matmul(&a, &b, if args.tensor(0)?.dims.len() == 1 { epilogue } else { "none" })
 }
 
 /// A backward pass has the result's gradient first.
@@ -211,8 +244,8 @@ fn row_norm(kind: &str, args: &Arguments, x_at: usize) -> Result<Case> {
     described::norm(kind, &args.tensor(x_at)?, args.list(x_at + 1)?.len(), pass(x_at))
 }
 
-fn batch_norm(args: &Arguments, x_at: usize, backward: Option<&str>) -> Result<Case> {
-    let x = args.tensor(x_at)?;
-    let forward = || anyhow::Ok(if args.is(5)? { "--op forward" } else { "--inference" });
-    described::norm("batch", &x, 1, backward.map_or_else(forward, Ok)?)
+fn batch_norm(args: &Arguments, x_at: usize, trains: bool) -> Result<Case> {
+    ensure!(trains || x_at == 0, "the gradient of a frozen batch norm cannot be profiled");
+    let options = if trains { pass(x_at) } else { "--inference" };
+    described::norm("batch", &args.tensor(x_at)?, 1, options)
 }
