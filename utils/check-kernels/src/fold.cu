@@ -9,7 +9,33 @@ __device__ INDEX original_at(INDEX n, INDEX c, INDEX h, INDEX w) {
     return CHANNELS_LAST ? ((n * H + h) * W + w) * C + c : ((n * C + c) * H + h) * W + w;
 }
 
+// to[n][column][row] = from[n][row][column], or zero where `from` has no such element. A tile passes
+// through shared memory, so that a warp both reads and writes neighbouring addresses.
+template <INDEX FROM_N, INDEX FROM_ROWS, INDEX FROM_COLUMNS, INDEX TO_N, INDEX ROWS, INDEX COLUMNS>
+__device__ void transpose(const ELEMENT* from, ELEMENT* to) {
+    constexpr INDEX DOWN = (ROWS + TILE - 1) / TILE, ACROSS = (COLUMNS + TILE - 1) / TILE, STEP = THREADS / TILE;
+    __shared__ ELEMENT tile[TILE][TILE + 1];
+    const INDEX x = threadIdx.x % TILE, y = threadIdx.x / TILE;
+    for (INDEX at = blockIdx.x; at < TO_N * DOWN * ACROSS; at += gridDim.x) {
+        const INDEX n = at / (DOWN * ACROSS), top = at / ACROSS % DOWN * TILE, left = at % ACROSS * TILE;
+#pragma unroll
+        for (INDEX line = 0; line < TILE; line += STEP) {
+            const INDEX row = top + y + line, column = left + x;
+            const bool exists = n < FROM_N && row < FROM_ROWS && column < FROM_COLUMNS;
+            tile[y + line][x] = exists ? from[(n * FROM_ROWS + row) * FROM_COLUMNS + column] : 0;
+        }
+        __syncthreads();
+#pragma unroll
+        for (INDEX line = 0; line < TILE; line += STEP) {
+            const INDEX row = top + x, column = left + y + line;
+            if (row < ROWS && column < COLUMNS) to[(n * COLUMNS + column) * ROWS + row] = tile[x][y + line];
+        }
+        __syncthreads();
+    }
+}
+
 extern "C" __global__ void fold(const ELEMENT* original, ELEMENT* folded) {
+    if (IS_TILED) return transpose<N, C, H * W, FOLDED_N, PADDED_C, H * W>(original, folded);
     const INDEX count = FOLDED_N * FOLDED_H * FOLDED_W * FOLDED_C;
     for (INDEX at = INDEX(blockIdx.x) * blockDim.x + threadIdx.x; at < count; at += INDEX(gridDim.x) * blockDim.x) {
         const INDEX c = at % PADDED_C, phase = at % FOLDED_C / PADDED_C, pixel = at / FOLDED_C;
@@ -22,6 +48,7 @@ extern "C" __global__ void fold(const ELEMENT* original, ELEMENT* folded) {
 }
 
 extern "C" __global__ void unfold(ELEMENT* original, const ELEMENT* folded) {
+    if (IS_TILED) return transpose<N, H * W, PADDED_C, N, H * W, C>(folded, original);
     for (INDEX at = INDEX(blockIdx.x) * blockDim.x + threadIdx.x; at < N * C * H * W; at += INDEX(gridDim.x) * blockDim.x) {
         const INDEX n = at / (C * H * W), c = CHANNELS_LAST ? at % C : at / (H * W) % C;
         const INDEX pixel = (CHANNELS_LAST ? at / C : at) % (H * W);

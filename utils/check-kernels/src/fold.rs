@@ -2,6 +2,10 @@ use gpu::{Buffer, Error, Gpu, Kernel, Launch, Module, Nvrtc, Result, Source};
 
 use crate::Element;
 
+const THREADS: u32 = 256;
+/// The side of the square that a block transposes.
+const TILE: u64 = 64;
+
 /// How a tensor maps to an equivalent channels-last one, with padded channels or folded pixels.
 ///
 /// Pixel (h, w) goes to ((h + shift) / fold, …), and its remainders choose a block of channels.
@@ -28,6 +32,7 @@ pub struct Fold {
     kernels: [Kernel; 2],
     element_bytes: u64,
     elements: [u64; 2],
+    blocks: u32,
 }
 
 impl Folding {
@@ -73,6 +78,9 @@ impl Folding {
             ("SHIFT_H", shift[0]),
             ("SHIFT_W", shift[1]),
             ("CHANNELS_LAST", self.channels_last.into()),
+            ("IS_TILED", self.tiles().is_some().into()),
+            ("TILE", TILE),
+            ("THREADS", THREADS.into()),
         ];
         let element = ["char", "short", "int", "long"][self.element.bytes().ilog2() as usize];
         let constants: String =
@@ -84,6 +92,16 @@ impl Folding {
             ),
             options: Vec::new(),
         })
+    }
+
+    /// The number of tiles, if this only moves the channels last and would fill enough of each.
+    fn tiles(&self) -> Option<u64> {
+        let [n, c, h, w] = self.folded;
+        let is_transpose = !self.channels_last
+            && (self.fold, self.shift) == ([1, 1], [0, 0])
+            && self.original[2..] == [h, w];
+        (is_transpose && c.min(h * w) >= TILE / 4)
+            .then(|| n * c.div_ceil(TILE) * (h * w).div_ceil(TILE))
     }
 }
 
@@ -99,7 +117,9 @@ impl Fold {
             [module.kernel("fold")?, module.kernel("unfold")?],
             [folding.original, folding.folded].map(count),
         );
-        Ok(Fold { gpu: gpu.clone(), kernels, element_bytes: folding.element.bytes(), elements })
+        let blocks = folding.tiles().unwrap_or(elements[1].div_ceil(1024)).min(1 << 30) as u32;
+        let element_bytes = folding.element.bytes();
+        Ok(Fold { gpu: gpu.clone(), kernels, element_bytes, elements, blocks })
     }
 
     /// Queues a copy from `original` to `folded`.
@@ -121,11 +141,7 @@ impl Fold {
                 self.element_bytes,
             )?;
         }
-        let size = Launch {
-            blocks: self.elements[1].div_ceil(1024) as u32,
-            threads: 256,
-            shared_bytes: 0,
-        };
+        let size = Launch { blocks: self.blocks, threads: THREADS, shared_bytes: 0 };
         // SAFETY: both buffers hold their tensors, and the kernels test every position.
         unsafe { kernel.launch(size, &[original.into(), folded.into()]) }
     }
