@@ -2,10 +2,10 @@
 
 use check_kernels::{Element, Fold, Folding};
 use common::check::memory;
-use common::device::open::open;
-use gpu::Nvrtc;
 use itertools::iproduct;
 use rand::{Rng, SeedableRng};
+
+use crate::{nvrtc, target};
 
 /// Channels-first tensors of each element size: whole and partial tiles, padding, and too few
 /// channels for a tile. The last also folds pixels.
@@ -41,8 +41,7 @@ fn fold_on_host(folding: &Folding, bytes: usize, original: &[u8]) -> Vec<u8> {
 #[test]
 #[ignore = "needs cuDNN"]
 fn every_folding_compiles_for_the_oldest_gpu() {
-    let target = open(&"h100".parse().unwrap(), None).unwrap().target.unwrap();
-    let nvrtc = Nvrtc::open(target.cudnn().nvrtc().unwrap()).unwrap();
+    let nvrtc = nvrtc(&target("h100"));
     for (folding, _) in foldings() {
         assert!(nvrtc.compile(&folding.source().unwrap(), 75).unwrap().starts_with(b"\x7fELF"));
     }
@@ -51,9 +50,8 @@ fn every_folding_compiles_for_the_oldest_gpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_a_tensor_is_folded_as_on_the_host_and_comes_back() {
-    let target = open(&"0".parse().unwrap(), None).unwrap().target.unwrap();
-    let nvrtc = Nvrtc::open(target.cudnn().nvrtc().unwrap()).unwrap();
-    let handle = target.handle().unwrap();
+    let target = target("0");
+    let (nvrtc, handle) = (nvrtc(&target), target.handle().unwrap());
     let (gpu, mut random) = (handle.gpu(), rand_chacha::ChaCha8Rng::seed_from_u64(1));
     for (folding, bytes) in foldings() {
         let mut values = vec![0; folding.original.iter().product::<u64>() as usize * bytes];
@@ -61,7 +59,7 @@ fn on_gpu_a_tensor_is_folded_as_on_the_host_and_comes_back() {
         let expected = fold_on_host(&folding, bytes, &values);
         let [folded, back] = [&expected, &values].map(|tensor| {
             let buffer = memory::guarded(gpu, tensor.len() as u64).unwrap();
-            memory::poison(&buffer, 0xff).unwrap();
+            memory::poison(&buffer, memory::POISON).unwrap();
             buffer
         });
         let fold = Fold::compile(gpu, &nvrtc, &folding).unwrap();

@@ -1,9 +1,11 @@
 //! The checker and the checking kernels, against real device memory.
 
+mod fold;
+
 use std::rc::Rc;
 use std::sync::Arc;
 
-use check_kernels::Kernels;
+use check_kernels::{Element, Folding, Kernels};
 use common::check::checker::{Checker, Source};
 use common::check::inputs::Fill;
 use common::check::rig::{Job, Rig};
@@ -50,7 +52,18 @@ fn right_result(rig: &Rig, [a, b, result]: [&'static str; 3]) -> Vec<f64> {
 #[ignore = "needs cuDNN"]
 fn the_checking_kernels_compile_for_the_oldest_gpu() {
     let nvrtc = nvrtc(&target("h100"));
-    assert!(nvrtc.compile(&Kernels::source(), 75).unwrap().starts_with(b"\x7fELF"));
+    let (original, folded) = ([1, 3, 8, 8], [1, 16, 4, 4]);
+    let fold = Folding {
+        element: Element::F16,
+        original,
+        channels_last: true,
+        folded,
+        fold: [2, 2],
+        shift: [0, 0],
+    };
+    for source in [Kernels::source(), fold.source().unwrap()] {
+        assert!(nvrtc.compile(&source, 75).unwrap().starts_with(b"\x7fELF"));
+    }
 }
 
 #[test]
