@@ -360,6 +360,8 @@ impl Case {
                     &mut y,
                     Some(&mut cache),
                 );
+            } else {
+                (0..tokens).for_each(|token| y.set(entry * tokens + token, channel, (0.0, 0.0)));
             }
         }
         y.assert_right(&format!("a step's y of {}", self.name));

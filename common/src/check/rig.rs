@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use check_kernels::Kernels;
-use cudnn::{DataType, Handle, Plan, TensorInfo, TensorRole, Value, VariantPack};
+use cudnn::{Binding, DataType, Handle, Plan, TensorInfo, TensorRole, VariantPack};
 use gpu::{Buffer, Gpu, Nvrtc};
 use itertools::Itertools;
 
@@ -119,9 +119,13 @@ impl Rig {
     /// Some tensors may have buffers of the caller's `instead`.
     pub fn bind(&self, plan: &Plan, instead: &[(&str, Buffer)]) -> Result<VariantPack> {
         let constants = self.checker.workload.constants();
-        let value = |tensor: &TensorInfo| -> Result<Value> {
+        let value = |tensor: &TensorInfo| -> Result<Binding> {
             if let Some((_, buffer)) = instead.iter().find(|(name, _)| *name == tensor.name) {
                 return Ok(buffer.into());
+            }
+            if plan.graph().steers(tensor) {
+                let values = self.read(&tensor.name)?.into_iter().map(|value| value as i32);
+                return Ok(values.collect_vec().into());
             }
             match constants.iter().find(|(name, _)| *name == tensor.name) {
                 Some(&(_, number)) => self.constant(tensor, number),
@@ -131,20 +135,18 @@ impl Rig {
         let values =
             plan.graph().bound_tensors().map(|tensor| anyhow::Ok((tensor.uid, value(tensor)?)));
         let values: Vec<_> = values.try_collect()?;
-        Ok(plan.bind_values(values, &self.workspace(plan.workspace_bytes())?)?)
+        Ok(plan.bind(values, &self.workspace(plan.workspace_bytes())?)?)
     }
 
     fn constant(
         &self,
         TensorInfo { name, spec, role, .. }: &TensorInfo,
         number: f64,
-    ) -> Result<Value> {
+    ) -> Result<Binding> {
         let dtype = DType::ALL.iter().find(|&&dtype| spec.dtype() == dtype.into());
         Ok(match (role, spec.dtype(), self.buffer(name)) {
-            (TensorRole::Scalar, DataType::F64, _) => number.into(),
-            (TensorRole::Scalar, DataType::I32, _) => (number as i32).into(),
-            (TensorRole::Scalar, DataType::I64, _) => (number as i64).into(),
-            (TensorRole::Scalar, ..) => (number as f32).into(),
+            (TensorRole::Scalar, DataType::I32 | DataType::I64, _) => (number as i64).into(),
+            (TensorRole::Scalar, ..) => number.into(),
             (.., Ok(filled)) => filled.into(),
             (_, DataType::I64, _) => {
                 let buffer = self.buffer_or_new(name, spec.bytes())?;

@@ -90,7 +90,11 @@ impl Differences {
         self
     }
 
-    pub fn judge(&self, TensorDef { name, storage, .. }: &TensorDef, bounds: Bounds) -> Verdict {
+    pub fn judge(
+        &self,
+        TensorDef { name, storage, output, .. }: &TensorDef,
+        bounds: Bounds,
+    ) -> Verdict {
         let elements = storage.elements();
         let rel_error = match self.squared_error {
             0.0 => 0.0,
@@ -113,7 +117,8 @@ impl Differences {
                 "the relative L2 error of {name} is {rel_error:.1e}, over the bound of {bound:.1e}"
             ))
         } else {
-            let drift = self.drift_beyond(bounds, elements);
+            let together = output.map_or(1, |accuracy| accuracy.erring_together);
+            let drift = self.drift_beyond(bounds, elements.div_ceil(together));
             drift.map(|drift| format!("{name} is {:.3} times what it should be", 1.0 + drift))
         };
         let wrong =
@@ -122,12 +127,12 @@ impl Differences {
     }
 
     /// By what share the whole tensor is too large, if neither the bound nor chance explains that.
-    fn drift_beyond(&self, bounds: Bounds, elements: u64) -> Option<f64> {
+    /// Chance depends on how many independent errors there are.
+    fn drift_beyond(&self, bounds: Bounds, errors: u64) -> Option<f64> {
         let drift = self.drift / self.squared_reference;
         let scatter = (self.squared_error / self.squared_reference - drift * drift).max(0.0);
-        // A few elements scatter too little to say how much they could, so they get more room.
-        let chance =
-            (5.0 * (scatter / elements as f64).sqrt()).max(bounds.relative / elements as f64);
+        // A few errors scatter too little to say how much they could, so they get more room.
+        let chance = (5.0 * (scatter / errors as f64).sqrt()).max(bounds.relative / errors as f64);
         (drift.abs() > bounds.drift? + chance).then_some(drift)
     }
 }

@@ -63,6 +63,8 @@ pub struct Accuracy {
     pub exactness: Exactness,
     /// Whether an engine may round f32 operands to TF32 with no note, which then counts as imprecise.
     pub hides_tf32: bool,
+    /// How many elements are computed from the same rounded intermediates, and so err together.
+    pub erring_together: u64,
     /// Whether Winograd's transform, if an engine used it, would take its largest tiles.
     pub has_large_tiles: bool,
 }
@@ -109,6 +111,7 @@ impl Accuracy {
             intermediate_error: 0.0,
             exactness,
             hides_tf32: false,
+            erring_together: 1,
             has_large_tiles: false,
         }
     }

@@ -125,7 +125,11 @@ pub fn print(section: &Section, work: Work, all: bool) {
     output::table(&headings[..columns], shown.iter().map(cells));
     legend(shown.iter().flat_map(|(row, _)| &row.notes));
     let is_explained = |row: &PlanRow| !row.outcome.is_fault() && row.outcome != Outcome::Offered;
-    let reasons = shown.iter().filter(|(row, _)| is_explained(row));
+    let reasons =
+        shown.iter().copied().filter(|(row, _)| is_explained(row) && row.defect.is_none());
+    let defective =
+        section.plans.iter().zip(1..).filter(|(row, _)| is_explained(row) && row.defect.is_some());
+    let reasons = reasons.chain(defective);
     let reasons = reasons.filter_map(|(row, offered)| Some((row.reason.as_ref()?, offered)));
     for (reason, alike) in &reasons.chunk_by(|(reason, _)| *reason) {
         say!("{:<8} {reason}", alike.map(|(_, offered)| format!("#{offered}")).join(" "));

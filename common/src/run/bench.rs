@@ -126,7 +126,7 @@ impl Bench {
         self.bind_all(&choices.concat())?;
         let fastest = |plans: &Vec<Plan>| {
             let packs = self.bind_all(plans)?;
-            let ranking = cudnn::find(self.handle(), &packs, Sampling::Race)?;
+            let ranking = cudnn::rank(self.handle(), &packs, Sampling::Race)?;
             Ok((self.winner(&packs, &ranking)?, ranking[0].micros))
         };
         choices.iter().map(fastest).collect()
@@ -156,7 +156,7 @@ impl Bench {
                     (row.time_us, row.time_spread) = (Some(timing.micros), Some(timing.spread));
                 }
             }),
-            _ => self.sheet.set_times(&cudnn::find(self.handle(), packs, Sampling::MedianOfThree)?),
+            _ => self.sheet.set_times(&cudnn::rank(self.handle(), packs, Sampling::MedianOfThree)?),
         }
         Ok(timing.micros)
     }

@@ -60,6 +60,7 @@ pub type Steps = Box<dyn FnOnce(&Lesson) -> Result<()>>;
 /// What the arguments ask for.
 pub struct Request {
     pub workload: Arc<dyn Workload>,
+    pub flags: Flags,
     pub body: Steps,
     /// Similar workloads with their graphs, to suggest if this one has no plan.
     pub neighbours: Box<dyn Iterator<Item = (Arc<dyn Workload>, Vec<GraphBuilder>)>>,
@@ -95,6 +96,7 @@ impl Sample {
             });
             Ok(Request {
                 workload: asked.clone(),
+                flags: Flags::from_arg_matches(matches)?,
                 body: Box::new(move |lesson| body(&args, &asked, lesson)),
                 neighbours: Box::new(neighbours),
             })
@@ -146,14 +148,12 @@ pub fn run<A: Parser>(
     let about = A::command().get_about().cloned().unwrap_or_default();
     let result = parse(name, Flags::augment_args(command).about(about))
         .map_err(anyhow::Error::from)
-        .and_then(|matches| {
-            attempt(read(&matches)?, Flags::from_arg_matches(&matches)?, &mut report)
-        });
+        .and_then(|matches| attempt(read(&matches)?, &mut report));
     conclude(report, result)
 }
 
-fn attempt(request: Request, flags: Flags, report: &mut Report) -> Result<Status> {
-    let Request { workload, body, neighbours } = request;
+fn attempt(request: Request, report: &mut Report) -> Result<Status> {
+    let Request { workload, flags, body, neighbours } = request;
     report.main.problem = workload.json();
     let (filter, checker) =
         (flags.filter()?, Rc::new(Checker::new(workload.clone(), flags.source())));

@@ -56,8 +56,11 @@ pub struct Flags {
     /// Compile a plan only where cuDNN offers no other, and never for a comparison
     #[arg(long, help_heading = "Plan filters")]
     pub avoid_compiling: bool,
-    /// Leave out plans that match a known defect of cuDNN's
-    #[arg(long, help_heading = "Plan filters")]
+    /// Use plans that match a known defect of cuDNN's. It is the default only in cudnn_stress
+    #[arg(long, overrides_with = "avoid_defects", help_heading = "Plan filters")]
+    pub allow_defects: bool,
+    /// Leave those plans out. It is the default everywhere else
+    #[arg(long, overrides_with = "allow_defects", help_heading = "Plan filters")]
     pub avoid_defects: bool,
     /// Leave out plans that need more workspace, such as 256MiB
     #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true, help_heading = "Plan filters")]
@@ -104,6 +107,11 @@ pub fn read_errata(files: &[PathBuf]) -> Result<Errata> {
 }
 
 impl Flags {
+    /// The same for a tool that looks for defects, and so allows them unless it is told not to.
+    pub fn seeing_defects(self) -> Flags {
+        Flags { allow_defects: !self.avoid_defects, ..self }
+    }
+
     pub fn errata_files(&self) -> Vec<PathBuf> {
         let named = arguments::errata_from_variable().filter(|_| self.errata.is_empty());
         self.errata.iter().cloned().chain(named).collect()
@@ -126,8 +134,8 @@ impl Flags {
         if self.avoid_compiling {
             filter = filter.avoid_compiling();
         }
-        if self.avoid_defects {
-            filter = filter.avoid_defects();
+        if self.allow_defects {
+            filter = filter.allow_defects();
         }
         if let Some(bytes) = self.max_workspace {
             filter = filter.max_workspace(bytes);

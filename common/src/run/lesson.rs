@@ -71,7 +71,7 @@ impl Lesson {
         let filter = &self.filter;
         let built =
             self.target.on_threads(rayon::current_num_threads(), graphs, |target, graph| {
-                let graph = graph.build(target)?;
+                let graph = filter.build_graph(graph, target)?;
                 let candidates = filter.build_first(&graph.heuristics(&USUAL_HEURISTICS)?);
                 cudnn::Result::Ok((graph, candidates))
             })?;
@@ -87,7 +87,7 @@ impl Lesson {
 
     /// Records up to `count` plans of a graph, the heuristics' best, built on threads.
     pub fn plan_some(&self, graph: &GraphBuilder, count: usize) -> Result<Vec<Plan>> {
-        let graph = graph.build(&self.target)?;
+        let graph = self.filter.build_graph(graph, &self.target)?;
         let configs = graph.heuristics(&USUAL_HEURISTICS)?;
         let count = if self.flags.avoid_compiling { 1 } else { count };
         let (best, rest) = configs.split_at(count.min(configs.len()));

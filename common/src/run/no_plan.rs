@@ -9,7 +9,6 @@ use super::stop::Stop;
 use crate::ops::workload::Workload;
 
 pub const USUAL_HEURISTICS: [Heuristic; 2] = [Heuristic::A, Heuristic::Fallback];
-const REJECTIONS_SHOWN: usize = 2;
 
 pub fn why(graph: &Graph, candidates: &Candidates) -> Stop {
     let rejections =
@@ -23,21 +22,7 @@ pub fn why(graph: &Graph, candidates: &Candidates) -> Stop {
             "every plan needs more workspace than allowed; --max-workspace {least} admits one"
         ));
     }
-    let (tag, count) = (graph.tag(), rejections.len());
-    if let Some(ours) = rejections.iter().find(|rejection| {
-        matches!(rejection, Rejection::Filtered(_) | Rejection::Blocked(_) | Rejection::Defect(_))
-    }) {
-        return Stop::NoPlan(format!(
-            "no plan for {tag} gets past the filters and errata ({count} tried; one: {ours}); relax those"
-        ));
-    }
-    let reasons = match (rejections.is_empty(), graph.refusals()) {
-        (true, Ok(refusals)) => refusals.to_string(),
-        (true, Err(error)) => error.to_string(),
-        (false, _) => rejections.iter().take(REJECTIONS_SHOWN).join("\n"),
-    };
-    let reasons = reasons.lines().map(|line| format!("\n  {line}")).join("");
-    Stop::NoPlan(format!("cuDNN has no plan for this {tag} on {}:{reasons}", graph.target().name()))
+    Stop::NoPlan(candidates.why_none(graph))
 }
 
 /// A sentence that names the first of these workloads whose every graph has a plan.
@@ -47,7 +32,8 @@ pub fn nearest(
     filter: &PlanFilter,
 ) -> String {
     let has_plan = |graph: &GraphBuilder| {
-        let configs = graph.build(target).and_then(|graph| graph.heuristics(&USUAL_HEURISTICS));
+        let configs =
+            filter.build_graph(graph, target).and_then(|graph| graph.heuristics(&USUAL_HEURISTICS));
         configs.is_ok_and(|configs| filter.build_first(&configs).first_accepted().is_some())
     };
     match neighbours

@@ -22,7 +22,7 @@ fn main() -> ExitCode {
     Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run(teach)
 }
 
-fn describe(problem: &Attend, lesson: &Lesson) -> GraphBuilder {
+fn describe(problem: &Attend) -> GraphBuilder {
     // Sizes are always (B, H, S, D), and strides give the layout. For grouped queries, k and v
     // simply have fewer heads. A ragged tensor also names one that says where each sequence starts.
     let mut graph = Graph::builder();
@@ -52,8 +52,6 @@ fn describe(problem: &Attend, lesson: &Lesson) -> GraphBuilder {
             .map(|name| graph.tensor(name, packed(DataType::I64, [1; 4])));
         options.dropout = Some(Dropout { probability: problem.dropout, state, shows_mask: true });
     }
-    // Newer cuDNNs have one operation for the plainest cases, which then stands for the pattern.
-    options.cudnn = Some(lesson.target().cudnn().version());
 
     let results = graph.attention([q, k, v], &options);
     graph.output("o", results.o);
@@ -65,7 +63,8 @@ fn describe(problem: &Attend, lesson: &Lesson) -> GraphBuilder {
 
 fn teach(_: &Args, problem: &Attend, lesson: &Lesson) -> Result<()> {
     require!(problem.op == Pass::Forward, "--op {}: that is run_attention_backward", problem.op);
-    let graph = describe(problem, lesson).build(lesson.target())?;
+    // Newer cuDNNs have one operation for the plainest cases, and building uses it where it can.
+    let graph = describe(problem).build(lesson.target())?;
     say!("pattern  {}", graph.tag());
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
     let plan = lesson.record(&graph, lesson.filter().build_first(&configs))?;

@@ -41,7 +41,7 @@ fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
     let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
 
     let Some(bench) = lesson.bench()? else { return print_guesses(&graph) };
-    // `find` looks at no result, so a fast and wrong plan must be kept out beforehand.
+    // `find` leaves out a plan that the other engines outvote. A reference is surer still.
     let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
 
     let mut cache = PlanCache::in_memory().after_wins(args.wins);

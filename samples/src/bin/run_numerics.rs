@@ -46,7 +46,7 @@ fn examine_every_plan(problem: &Problem, lesson: &Lesson) -> Result<Vec<EngineCo
     let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
     if let Some(bench) = lesson.bench()? {
         let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
-        let ranking = cudnn::find(bench.handle(), &packs, Sampling::Race)?;
+        let ranking = cudnn::rank(bench.handle(), &packs, Sampling::Race)?;
         bench.time(&bench.winner(&packs, &ranking)?)?;
         examine_notes(problem, &packs, &bench)?;
     }

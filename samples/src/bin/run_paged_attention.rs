@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::Parser;
 use common::lesson::{Lesson, Sample, say};
 use common::ops::attention::Paged;
-use cudnn::{Attention, Cudnn, DataType, Graph, GraphBuilder, Layout, TensorSpec};
+use cudnn::{Attention, DataType, Graph, GraphBuilder, Layout, TensorSpec};
 
 /// Attend from one new token of each sequence to a paged cache.
 #[derive(Parser)]
@@ -39,7 +39,6 @@ fn describe(paged: &Paged) -> GraphBuilder {
     options.pages = Some([table, table]);
     options.lengths =
         Some(["q_lengths", "kv_lengths"].map(|name| graph.tensor(name, lengths.clone())));
-    options.cudnn = Cudnn::current().map(|cudnn| cudnn.version());
 
     // The new token is the last, and sees every key, so there is no mask.
     let o = graph.attention([q, k, v], &options).o;

@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::Parser;
 use common::lesson::{Lesson, Pass, Sample, bytes, say};
 use common::ops::pooling::Pooled;
-use cudnn::{Graph, Heuristic};
+use cudnn::Graph;
 
 /// Take the maximum or the mean of each window, forward and backward.
 #[derive(Parser)]
@@ -46,13 +46,8 @@ fn teach(_: &Args, problem: &Pooled, lesson: &Lesson) -> Result<()> {
         graphs.push(backward);
     }
 
-    // For bf16 without indices the first choice has a known defect, which this filter passes over.
-    let (filter, mut plans) = (lesson.filter().clone().avoid_defects(), Vec::new());
-    for graph in graphs {
-        let graph = graph.build(lesson.target())?;
-        let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-        plans.extend(lesson.record(&graph, filter.build_first(&configs))?);
-    }
+    // For bf16 without indices the first choice has a known defect, which the filter passes over.
+    let plans = lesson.plan_chain(&graphs)?;
 
     let Some(bench) = lesson.bench()? else { return Ok(()) };
     let packs = bench.bind_all(&plans)?;

@@ -58,7 +58,7 @@ fn describe(fused: &Fused) -> GraphBuilder {
 }
 
 fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
-    let graph = describe(fused).build(lesson.target())?;
+    let graph = lesson.filter().build_graph(&describe(fused), lesson.target())?;
     let plan = match &args.load_plan {
         Some(saved) => load(saved, &graph, lesson)?,
         None => build(&graph, lesson)?,
@@ -93,8 +93,10 @@ fn build(graph: &Graph, lesson: &Lesson) -> Result<Plan> {
 }
 
 /// No heuristics and no compiler. A plan for another graph, GPU or cuDNN is refused here.
+#[expect(unsafe_code)]
 fn load(saved: &SavedPlan, graph: &Graph, lesson: &Lesson) -> Result<Plan> {
-    let plan = saved.load(graph)?;
+    // SAFETY: the file holds code. This program wrote it, or its user vouches for it by naming it.
+    let plan = unsafe { saved.load(graph) }?;
     say!("loaded   {}", how_quickly(&plan, plan.build_time()));
     let admitted = Candidate { plan: lesson.filter().admit(plan.clone()), ..plan.into() };
     Ok(lesson.record(graph, Candidates::from_iter([admitted]))?.remove(0))

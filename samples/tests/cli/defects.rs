@@ -6,7 +6,8 @@ use std::process::Stdio;
 use common::ops::conv::Problem;
 use common::ops::family::Family;
 use common::ops::workload::Workload;
-use cudnn::defects::{Defect, KNOWN};
+use cudnn::Version;
+use cudnn::defects::{Defect, Guard, KNOWN};
 use itertools::Itertools;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -16,6 +17,7 @@ const UNEVEN: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pa
 /// Their engines do not answer for a profile.
 const ONLY_ON_A_GPU: [&str; 3] =
     ["dgrad-uneven-padding", "wgrad-long-stride", "dgrad-winograd-wide-padding"];
+const REWRITTEN: [&str; 2] = ["pointwise-batch-unwritten", "attention-last-keys-nan"];
 
 fn entry(defect: &Defect) -> String {
     let places = defect.seen.iter().map(|seen| {
@@ -26,16 +28,33 @@ fn entry(defect: &Defect) -> String {
         };
         format!("cuDNN {} on sm_{}{engines}", seen.cudnn, seen.arch)
     });
+    let seen = match places.format("; ").to_string() {
+        none if none.is_empty() => "It has not been reproduced here.".to_owned(),
+        places => format!("Seen with {places}."),
+    };
+    let versions = match [defect.versions.start, defect.versions.end].map(Version) {
+        [_, Version(u32::MAX)] => String::new(),
+        [Version(0), end] => format!(" It applies before {end}."),
+        [start, end] => format!(" It applies from {start}, and before {end}."),
+    };
+    let has_engines = defect.seen.is_empty() || !defect.engines().is_empty();
+    let guard = match defect.guard {
+        Guard::Trial if has_engines => " Guard: a trial.",
+        Guard::CompiledEngines => " Guard: no compiled engine.",
+        Guard::AllEngines => " Guard: no engine.",
+        Guard::Fence => " Guard: a fence.",
+        _ => "",
+    };
     let command = defect
         .reproducer
         .map_or(String::new(), |flags| format!("\n```sh\ncudnn_stress {flags}\n```\n"));
-    format!(
-        "\n### {}\n\n{}\n{}\n\nSeen with {}.\n{command}",
-        defect.id,
-        defect.description,
-        defect.remedy,
-        places.format("; ")
-    )
+    let Defect { id, description, remedy, .. } = defect;
+    format!("\n### {id}\n\n{description}\n{remedy}\n\n{seen}{versions}{guard}\n{command}")
+}
+
+/// A reproducer without these flags of `cudnn_stress`.
+fn without(flags: &str, names: &[&str]) -> String {
+    flags.split("--").filter(|flag| !names.iter().any(|name| flag.starts_with(name))).join("--")
 }
 
 #[test]
@@ -84,13 +103,13 @@ fn with_old_wheels_each_mended_defect_meets_its_own_condition() {
 fn each_reproducer_that_a_profile_cannot_plan_meets_its_own_condition() {
     for id in ONLY_ON_A_GPU {
         let defect = cudnn::defects::by_id(id).unwrap();
-        let flags = defect.reproducer.unwrap().split("--");
-        let flags = flags.filter(|flag| !flag.starts_with("engine") && !flag.starts_with("seed"));
-        let graph = Problem::parse(&flags.collect_vec().join("--")).unwrap().graphs().remove(0);
+        let flags = without(defect.reproducer.unwrap(), &["engine", "seed"]);
+        let graph = Problem::parse(&flags).unwrap().graphs().remove(0);
         for seen in defect.seen {
-            let tag = format!("{}_eng{}", graph.tag(), seen.engines[0]).parse().unwrap();
-            let found = cudnn::defects::matching_on(&graph, &tag, seen.cudnn, seen.arch).unwrap();
-            assert!(found.defect.id == id && found.is_seen, "{id}");
+            assert!(
+                cudnn::defects::met_by(&graph, seen.cudnn).iter().any(|met| met.id == id),
+                "{id}"
+            );
         }
     }
 }
@@ -107,8 +126,11 @@ fn meet_their_conditions(defects: impl Iterator<Item = &'static Defect>, library
             let ran = run(&format!(
                 "cudnn_stress {flags} --device h100 --avoid-defects --cudnn {folder:?}"
             ));
-            let found = ran.column("plans", "defect");
-            assert!(found.iter().any(|defect| *defect == id), "{id}\n{}", ran.stderr);
+            let is_blocked = ran.column("plans", "defect").iter().any(|defect| *defect == id);
+            assert_eq!(is_blocked, !REWRITTEN.contains(&id), "{id}\n{}", ran.stderr);
+            if ran.json["status"] != "planned" {
+                ran.is("skipped").because(cudnn::defects::by_id(id).unwrap().remedy);
+            }
         },
     );
 }
@@ -124,14 +146,15 @@ fn on_gpu_a_filter_that_needs_the_end_padding_is_ranked_without_a_crash() {
 
 #[test]
 #[ignore = "needs cuDNN"]
-fn avoiding_defects_blocks_only_their_plans_and_says_whether_this_version_was_seen() {
+fn the_default_blocks_only_their_plans_and_says_whether_this_version_was_seen() {
     let blocked = |flags: &str| {
         let ran = run(&format!("run_from_heuristics {UNEVEN} --device h100 --no-cache {flags}"))
             .is("planned");
         ran.list("plans").iter().filter(|plan| plan["outcome"] == "blocked").cloned().collect_vec()
     };
-    assert!(blocked("").is_empty() && blocked("--avoid-defects --pad 1").is_empty());
-    let plans = blocked("--avoid-defects");
+    assert!(blocked("--avoid-defects --allow-defects").is_empty() && blocked("--pad 1").is_empty());
+    let plans = blocked("");
+    assert_eq!(plans, blocked("--allow-defects --avoid-defects"));
     assert!(plans.iter().any(|plan| plan["engine"] == 20));
     for plan in plans {
         assert_eq!(plan["defect"], "wgrad-uneven-padding");
@@ -139,8 +162,7 @@ fn avoiding_defects_blocks_only_their_plans_and_says_whether_this_version_was_se
             plan["reason"].as_str().unwrap().contains("seen with cuDNN 9.14.0 and 9.19.0 on sm_90")
         );
     }
-    let elsewhere =
-        run(&format!("run_from_heuristics {UNEVEN} --device a100 --no-cache --avoid-defects"));
+    let elsewhere = run(&format!("run_from_heuristics {UNEVEN} --device a100 --no-cache"));
     assert!(elsewhere.json["plans"].to_string().contains("neither seen nor ruled out"));
 }
 
@@ -180,7 +202,6 @@ fn bad_hunts_are_refused() {
         ("--hunt 1s --device host", "no plans to hunt"),
         ("--hunt 1s --family rnn", "rnn"),
         ("--family all", "needs --hunt"),
-        ("--engine Matmul_eng1 --device host", "ConvFwd_eng"),
     ] {
         run(&format!("cudnn_stress {flags}")).is("invalid").because(words);
     }
@@ -208,4 +229,46 @@ fn on_gpu_a_plan_that_cannot_execute_brings_no_blame_on_its_neighbour() {
     let forward = |plan: &&serde_json::Value| plan["tag"].as_str().unwrap().contains("ResampleFwd");
     let outcomes = ran.list("plans").iter().filter(forward).map(|plan| &plan["outcome"]);
     assert_eq!(outcomes.unique().collect_vec(), ["passed"]);
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn cudnn_stress_sees_every_plan_and_knows_its_engines_by_name() {
+    let stress = |flags: &str| run(&format!("cudnn_stress {UNEVEN} --device h100 {flags}"));
+    assert!(stress("").is("planned").column("plans", "defect").iter().all(|id| id.is_null()));
+    stress("--avoid-defects")
+        .is("planned")
+        .says("blocked by the known defect wgrad-uneven-padding");
+    stress("--engine Matmul_eng1").is("invalid").because("ConvBwdFilter_eng");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn the_profiler_names_the_defects_that_a_problem_meets() {
+    let problem = "cudnn_profile --family attention --op backward --seq-len 704";
+    let listed = run(&format!("{problem} --list")).says("meets the known defect attention-dq-nan");
+    assert_eq!(listed.list("problems")[0]["defects"][0], "attention-dq-nan");
+    let planned =
+        run(&format!("{problem} --device h100")).says("so a program that takes that plan");
+    assert_eq!(planned.list("results")[0]["defects"], serde_json::json!(["attention-dq-nan"]));
+    let clear = run("cudnn_profile --op wgrad --input 1,8,8,8 --filter 8,8,3,3 --list");
+    assert_eq!(clear.list("problems")[0]["defects"], serde_json::json!([]));
+}
+
+/// With the sightings of no version hidden, of each, and of both. The last leaves only the guards.
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_no_reproducer_gets_a_wrong_plan_wherever_its_defect_was_seen() {
+    let reproducers = KNOWN.iter().filter_map(|defect| Some((defect, defect.reproducer?)));
+    let hidden = ["", "9.14.0", "9.19.0", "9.14.0,9.19.0"];
+    in_parallel(reproducers.cartesian_product(hidden), |((defect, flags), hidden)| {
+        let line = format!(
+            "cudnn_stress {} --avoid-defects --compile-limit 1",
+            without(flags, &["engine"])
+        );
+        let ran = Run::of(Sandbox::new().command(&line).env("CUDNN_HIDE_DEFECTS", hidden));
+        if ran.json["status"] != "passed" {
+            ran.is("skipped").because(defect.remedy);
+        }
+    });
 }

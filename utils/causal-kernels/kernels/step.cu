@@ -24,7 +24,10 @@ KERNEL step(Input x, Input w, Input b, Output y, i64 tokens, CACHE(cache)) {
     const i64 first = entry * tokens;
     Piece taps[WIDTH], window[WIDTH], bias = place(0).load(b), next = place(first * X_STRIDE).load(x);
     UNROLLED(j, WIDTH) taps[j] = place(i64(j) * DIM).load(w);
-    if (!state) return;
+    if (!state) {
+        for (int token = 0; token < tokens; token++) place((first + token) * Y_STRIDE).store(y, Piece{});
+        return;
+    }
     UNROLLED(j, REACH) window[j + 1] = load_state(place(i64(j) * DIM), state);
 
 #pragma unroll 1

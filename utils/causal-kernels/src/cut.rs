@@ -1,6 +1,6 @@
 //! What every family of kernels says about how its work is cut into blocks.
 
-use causal_conv::Sizes;
+use cudnn::causal::Sizes;
 use gpu::Gpu;
 
 /// The bytes of the widest memory access, and so the alignment that tensors need.

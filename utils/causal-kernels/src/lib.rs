@@ -39,7 +39,10 @@ mod tiling;
 
 use std::sync::OnceLock;
 
-pub use causal_conv::*;
+pub use cudnn::causal::{
+    Activation, B2b, B2bGradients, B2bInputs, Conv1d, Element, Gradients, InputGradients, Inputs,
+    Layout, MAX_WIDTH, Sizes,
+};
 use gpu::{Buffer, Gpu, Nvrtc, Result};
 
 pub use self::cut::Machine;

@@ -88,6 +88,8 @@ impl Pass {
 
     /// Checks that buffers suit the kernels' wide accesses.
     pub fn require_aligned(&self, buffers: &[(&str, &Buffer)]) -> Result<()> {
-        buffers.iter().try_for_each(|(name, buffer)| buffer.require(name, &self.gpu, 1, ALIGNMENT))
+        buffers
+            .iter()
+            .try_for_each(|(name, buffer)| buffer.require(name, &self.gpu, 1, ALIGNMENT).map(drop))
     }
 }

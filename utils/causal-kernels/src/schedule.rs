@@ -1,6 +1,6 @@
 //! Which family of kernels serves a problem, and how its work is cut into blocks.
 
-use causal_conv::{Activation, B2b, Conv1d, Layout, Sizes};
+use cudnn::causal::{Activation, B2b, Conv1d, Layout, Sizes};
 use gpu::{Error, Launch, Result, Source};
 
 use crate::cut::{ALIGNMENT, Cut, Machine, access, shifted_len, widest_piece};

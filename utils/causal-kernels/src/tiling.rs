@@ -1,6 +1,6 @@
 //! How the banded kernels' work is cut into tiles and blocks.
 
-use causal_conv::{B2b, Conv1d, Layout, Sizes};
+use cudnn::causal::{B2b, Conv1d, Layout, Sizes};
 
 use crate::cut::{Cut, Machine, access, shifted_len, widest_piece};
 
@@ -212,7 +212,7 @@ pub(crate) fn back_to_back(block: &B2b, is_backward: bool, machine: Machine) -> 
 
 #[cfg(test)]
 mod tests {
-    use causal_conv::{Activation, Element, MAX_WIDTH};
+    use cudnn::causal::{Activation, Element, MAX_WIDTH};
 
     use super::*;
 

@@ -135,6 +135,6 @@ impl Kernels {
     }
 
     fn require(&self, buffer: &Buffer, count: u64, element: Element) -> Result<()> {
-        buffer.require("an operand", &self.gpu, count * element.bytes(), element.bytes())
+        buffer.require("an operand", &self.gpu, count * element.bytes(), element.bytes()).map(drop)
     }
 }

@@ -7,7 +7,9 @@ use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Graph, Heuristic, Origin, Plan, PlanFilter, PlanTag, Rejection, Result};
+use crate::{
+    Graph, GraphBuilder, Heuristic, Origin, Plan, PlanFilter, PlanTag, Rejection, Result, Target,
+};
 
 const FORMAT: files::Format = files::Format { name: "cudnn-samples plan cache", version: 1 };
 
@@ -75,6 +77,8 @@ struct Contents {
 pub struct PlanCache {
     file: Option<PathBuf>,
     built: HashMap<String, Plan>,
+    /// Plans by the caller's own keys. One key may have one for each handle and filter.
+    named: HashMap<String, Vec<Plan>>,
     wins: HashMap<(String, PlanTag), u32>,
     wins_needed: u32,
 }
@@ -98,6 +102,31 @@ impl PlanCache {
     /// The file, if there is one.
     pub fn file(&self) -> Option<&Path> {
         self.file.as_deref()
+    }
+
+    /// The plan for a graph that the caller knows by `key`, such as a layer's sizes.
+    ///
+    /// Only the first call with a key describes and builds the graph. It takes the stored plan, or
+    /// else the heuristics' best. Bind its tensors by name or uid, since tokens differ in each builder.
+    pub fn plan(
+        &mut self,
+        key: &str,
+        target: &Target,
+        filter: &PlanFilter,
+        describe: impl FnOnce() -> GraphBuilder,
+    ) -> Result<Plan> {
+        let held = self.named.get(key).into_iter().flatten();
+        let mut held = held.filter(|plan| plan.graph().target().is(target));
+        if let Some(plan) = held.find_map(|plan| filter.admit(plan.clone()).ok()) {
+            return Ok(plan);
+        }
+        let graph = filter.build_graph(&describe(), target)?;
+        let plan = match self.lookup(&graph, Search::Heuristic(Heuristic::A), filter) {
+            Lookup::Hit(plan) => plan,
+            Lookup::Miss(_) => filter.plan_built(&graph)?,
+        };
+        self.named.entry(key.to_owned()).or_default().push(plan.clone());
+        Ok(plan)
     }
 
     /// Finds the tuned plan, or else the one from `search`.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::search::{self, Location};
-use crate::{Build, Cudnn, DeviceProfile, InstallError};
+use crate::{Build, Cudnn, DeviceProfile, InstallError, install};
 
 /// What an install must be able to do. The default is nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -84,8 +84,9 @@ impl Needs {
 }
 
 impl Cudnn {
-    /// Opens the cuDNN that `CUDNN_PATH` names, or else the first that can serve this machine: its
-    /// first GPU, or without one a device profile. The [`search`] module has the places.
+    /// Opens the cuDNN that this process already has, as one that runs PyTorch does. Failing that, it is
+    /// the one that `CUDNN_PATH` names, or else the first that can serve this machine: its first GPU,
+    /// or without one a device profile. The [`search`] module has the places.
     ///
     /// As with [`Self::open`], make a GPU current first if GPU 0 is to be left alone.
     pub fn find() -> Result<Self, InstallError> {
@@ -99,7 +100,8 @@ impl Cudnn {
     /// Like [`Self::find`], for the caller's needs. Once a cuDNN is open, it is the only candidate.
     pub fn find_for(needs: Needs) -> Result<Self, InstallError> {
         let named = || Location::from_variable().map(|location| location.folder);
-        let folder = match Cudnn::current().map(|open| open.folder().to_owned()).or_else(named) {
+        let open = Cudnn::current().map(|open| open.folder().to_owned());
+        let folder = match open.or_else(install::mapped_folder).or_else(named) {
             Some(folder) => folder,
             None => match needs.search() {
                 Choice { chosen: Some(location), .. } => location.folder,

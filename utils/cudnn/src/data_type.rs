@@ -89,6 +89,11 @@ impl DataType {
         self.bits().div_ceil(8)
     }
 
+    /// Whether it is a floating-point type of 16 bits or more.
+    pub(crate) fn is_wide_float(self) -> bool {
+        matches!(self, DataType::F64 | DataType::F32 | DataType::F16 | DataType::Bf16)
+    }
+
     /// The type that pointwise operations and virtual tensors use.
     pub(crate) fn intermediate(self) -> DataType {
         if self == DataType::F64 { DataType::F64 } else { DataType::F32 }

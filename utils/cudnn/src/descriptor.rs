@@ -65,6 +65,7 @@ values! {
     f64 => DOUBLE, |v| v.to_string();
     u8 => CHAR, |v| v.to_string();
     *mut c_void => VOID_PTR, |v| format!("{v:?}");
+    crate::slots::Pointer => VOID_PTR, |v| format!("{:?}", v.0);
     sys::cudnnHandle_t => HANDLE, |v| format!("{v:?}");
     sys::cudnnDataType_t => DATA_TYPE, |v| v.0.to_string();
     sys::cudnnConvolutionMode_t => CONVOLUTION_MODE, |v| v.0.to_string();
@@ -75,6 +76,7 @@ values! {
     sys::cudnnBackendNormFwdPhase_t => NORM_FWD_PHASE, |v| v.0.to_string();
     sys::cudnnResampleMode_t => RESAMPLE_MODE, |v| v.0.to_string();
     sys::cudnnPaddingMode_t => PADDING_MODE, |v| v.0.to_string();
+    sys::cudnnNanPropagation_t => NAN_PROPOGATION, |v| v.0.to_string();
     sys::cudnnRngDistribution_t => RNG_DISTRIBUTION, |v| v.0.to_string();
     sys::cudnnBackendHeurMode_t => HEUR_MODE, |v| v.0.to_string();
     sys::cudnnBackendTensorReordering_t => TENSOR_REORDERING_MODE, |v| v.0.to_string();
@@ -91,11 +93,20 @@ fn show<T: Value>(values: &[T]) -> String {
     }
 }
 
+/// A descriptor's kind, and what tells it from others of that kind. With no name it allocates nothing.
+struct Label(&'static str, String);
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.0, if self.1.is_empty() { "" } else { " " }, self.1)
+    }
+}
+
 /// Owns a backend descriptor, and keeps alive the descriptors that it refers to.
 pub(crate) struct Descriptor {
     cudnn: Cudnn,
     raw: sys::cudnnBackendDescriptor_t,
-    label: String,
+    label: Label,
     parents: Vec<Arc<Descriptor>>,
 }
 
@@ -108,12 +119,12 @@ unsafe impl Sync for Descriptor {}
 impl Descriptor {
     /// `name` tells this descriptor from others of its kind, and may be empty.
     pub fn new(cudnn: Cudnn, kind: Kind, name: impl fmt::Display) -> Result<Self> {
-        let label = format!("{} {name}", kind.1).trim_end().to_owned();
+        let label = Label(kind.1, name.to_string());
         trace!("cudnnBackendCreateDescriptor({label})");
         Self::create(cudnn, kind, label)
     }
 
-    fn create(cudnn: Cudnn, kind: Kind, label: String) -> Result<Self> {
+    fn create(cudnn: Cudnn, kind: Kind, label: Label) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: `raw` outlives the call.
         let status =
@@ -151,11 +162,15 @@ impl Descriptor {
 
     /// Makes the descriptor read-only. This is where cuDNN validates, and where a plan compiles.
     pub fn finalize(self) -> Result<Arc<Self>> {
+        self.finalize_unshared().map(Arc::new)
+    }
+
+    pub fn finalize_unshared(self) -> Result<Self> {
         trace!("cudnnBackendFinalize({})", self.label);
         // SAFETY: the descriptor and all that it refers to are live.
         let status = unsafe { function!(self.cudnn.api(), cudnnBackendFinalize)(self.raw) };
         self.cudnn.check(status, &self.label)?;
-        Ok(Arc::new(self))
+        Ok(self)
     }
 
     pub fn get<T: Value>(&self, attribute: Attribute) -> Result<T> {
@@ -183,7 +198,7 @@ impl Descriptor {
             false => self.get_raw::<*mut c_void>(attribute, raw_type, &mut [])?,
         };
         let results = (0..count)
-            .map(|index| Descriptor::create(self.cudnn, kind, format!("{} #{index}", kind.1)));
+            .map(|index| Descriptor::create(self.cudnn, kind, Label(kind.1, format!("#{index}"))));
         let results = results.collect::<Result<Vec<_>>>()?;
         let mut raw: Vec<_> = results.iter().map(Descriptor::raw).collect();
         let filled = if count == 0 { 0 } else { self.get_raw(attribute, raw_type, &mut raw)? };
@@ -262,6 +277,6 @@ impl Drop for Descriptor {
 
 impl fmt::Debug for Descriptor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.label)
+        fmt::Display::fmt(&self.label, f)
     }
 }

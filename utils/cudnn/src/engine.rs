@@ -83,14 +83,15 @@ impl Graph {
 
     /// The config that a tag names.
     pub fn config(&self, tag: &PlanTag) -> Result<EngineConfig> {
-        require!(tag.has_operations(self.tag()), "{tag} is not a plan for a {} graph", self.tag());
-        let direct = self.engine(tag.engine).and_then(|engine| engine.config(tag.knobs.clone()));
+        let graph = self.in_form(|graph| tag.has_operations(graph.tag()));
+        require!(tag.has_operations(graph.tag()), "{tag} is not a plan for a {} graph", self.tag());
+        let direct = graph.engine(tag.engine).and_then(|engine| engine.config(tag.knobs.clone()));
         // The heuristics propose some knob values that the engine's own ranges leave out.
         direct.or_else(|refusal| {
             let same = |config: &EngineConfig| {
                 config.tag.engine == tag.engine && config.tag.knobs == tag.knobs
             };
-            self.heuristics(&Heuristic::ALL)?.into_iter().find(same).ok_or(refusal)
+            graph.heuristics(&Heuristic::ALL)?.into_iter().find(same).ok_or(refusal)
         })
     }
 

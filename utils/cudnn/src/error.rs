@@ -1,3 +1,4 @@
+use crate::defects::Match;
 use crate::{InstallError, Status};
 
 /// A result whose error is this crate's [`Error`].
@@ -35,13 +36,24 @@ pub enum Error {
     /// cuDNN compiled this plan for a device profile, and no driver here can load the result.
     #[error("{0} is compiled at run time, and only a driver for that GPU can finish it")]
     NeedsDriver(String),
+    /// The plan matches a known defect of cuDNN's.
+    #[error("the plan is blocked by {}. {}", .0, .0.defect.remedy)]
+    Defect(Match),
+    /// A graph has no plan that the filter accepts, for the reasons given.
+    #[error("{0}")]
+    NoPlan(String),
+    /// Plans of one graph give different results, and neither side has more engines.
+    #[error("{0}")]
+    Disagreement(String),
 }
 
 impl Error {
     /// Whether nothing is broken, and this GPU or cuDNN cannot do what was asked.
     pub fn is_not_supported(&self) -> bool {
-        matches!(self, Error::NotSupported(_) | Error::NeedsDriver(_))
-            || self.category() == Some(Status::NOT_SUPPORTED)
+        matches!(
+            self,
+            Error::NotSupported(_) | Error::NeedsDriver(_) | Error::Defect(_) | Error::NoPlan(_)
+        ) || self.category() == Some(Status::NOT_SUPPORTED)
     }
 
     /// Whether cuDNN declined an engine, its knobs or a config. It does so with `BAD_PARAM` too.

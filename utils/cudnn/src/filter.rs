@@ -1,3 +1,5 @@
+//! Which plans the caller accepts.
+
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
@@ -6,107 +8,21 @@ use itertools::Itertools;
 use crate::defects;
 use crate::errata::{Errata, Subject};
 use crate::{
-    BehaviorNote, EngineConfig, Error, Graph, Heuristic, Notes, NumericalNote, Plan, PlanTag,
-    Target,
+    BehaviorNote, Candidate, Candidates, EngineConfig, Error, Graph, GraphBuilder, Heuristic,
+    Notes, NumericalNote, Plan, PlanTag, Rejection, Target,
 };
 
 static DRIVER_WORKS: LazyLock<bool> =
     LazyLock::new(|| gpu::Driver::load().and_then(|driver| driver.start()).is_ok());
 
-/// Why a config did not become a usable plan.
-#[derive(Debug, Clone, thiserror::Error)]
-#[non_exhaustive]
-pub enum Rejection {
-    /// A note, or the caller's own test, ruled it out.
-    #[error("{0}")]
-    Filtered(String),
-    /// It needs more workspace than allowed.
-    #[error("needs {needed} bytes of workspace, over the limit of {limit}")]
-    Workspace {
-        /// What the plan asked for.
-        needed: u64,
-        /// What the filter allows.
-        limit: u64,
-    },
-    /// An errata rule, named here, blocks it.
-    #[error("blocked by {0}")]
-    Blocked(String),
-    /// cuDNN declined to build it.
-    #[error(transparent)]
-    NotSupported(Error),
-    /// Building it failed in a way that points to a fault.
-    #[error(transparent)]
-    Failed(Error),
-    /// On a device profile: cuDNN and the filter accept it, and only a driver could finish it.
-    #[error("cuDNN accepts it, and building it needs a driver")]
-    Offered {
-        /// What its plan would ask for, where cuDNN says.
-        workspace: Option<u64>,
-    },
-    /// The filter avoids known defects, and it matches this one.
-    #[error("blocked by {0}")]
-    Defect(defects::Match),
-}
-
-/// A config, and what became of it.
-#[derive(Debug, Clone)]
-pub struct Candidate {
-    /// Its name.
-    pub tag: PlanTag,
-    /// Its engine's notes.
-    pub notes: Notes,
-    /// The plan, or why there is none.
-    pub plan: Result<Plan, Rejection>,
-}
-
-impl Candidate {
-    /// Whether it is a plan, or on a profile would be one if there were a driver.
-    pub fn is_accepted(&self) -> bool {
-        matches!(self.plan, Ok(_) | Err(Rejection::Offered { .. }))
-    }
-
-    /// Pairs a config with its outcome.
-    pub fn new(config: &EngineConfig, plan: Result<Plan, Rejection>) -> Self {
-        Candidate { tag: config.tag().clone(), notes: config.notes().clone(), plan }
-    }
-}
-
-impl From<Plan> for Candidate {
-    fn from(plan: Plan) -> Self {
-        Candidate { tag: plan.tag().clone(), notes: plan.notes().clone(), plan: Ok(plan) }
-    }
-}
-
-/// Configs in the order offered, rejected ones included, so that no refusal is lost.
-#[derive(Debug, Clone, Default)]
-pub struct Candidates(pub Vec<Candidate>);
-
-impl Candidates {
-    /// The usable plans, in order.
-    pub fn plans(&self) -> Vec<Plan> {
-        self.0.iter().filter_map(|candidate| candidate.plan.clone().ok()).collect()
-    }
-
-    /// The first that is a plan, or on a profile would be one if there were a driver.
-    pub fn first_accepted(&self) -> Option<&Candidate> {
-        self.0.iter().find(|candidate| candidate.is_accepted())
-    }
-}
-
-impl<C: Into<Candidate>> FromIterator<C> for Candidates {
-    fn from_iter<I: IntoIterator<Item = C>>(candidates: I) -> Self {
-        Candidates(candidates.into_iter().map(Into::into).collect())
-    }
-}
-
-/// Which plans the caller accepts. A new filter accepts all.
+/// Which plans the caller accepts. A new filter accepts all that match no [known defect](defects).
 #[derive(Debug, Clone, Default)]
 pub struct PlanFilter {
     numerical: BTreeSet<NumericalNote>,
     behavior: BTreeSet<BehaviorNote>,
     no_tf32: bool,
     avoid_compiling: bool,
-    avoid_defects: bool,
+    allows_defects: bool,
     only_offers: bool,
     max_workspace: Option<u64>,
     errata: Errata,
@@ -114,8 +30,15 @@ pub struct PlanFilter {
     precompiled: Arc<Mutex<HashMap<String, bool>>>,
 }
 
+impl GraphBuilder {
+    /// The heuristics' best plan that is not known to be wrong, or [`Error::NoPlan`] with the reasons.
+    pub fn plan(&self, target: &Target) -> crate::Result<Plan> {
+        PlanFilter::new().plan(self, target)
+    }
+}
+
 impl PlanFilter {
-    /// A filter that accepts every plan.
+    /// A filter that rejects only what is known to be wrong.
     pub fn new() -> Self {
         Self::default()
     }
@@ -133,6 +56,8 @@ impl PlanFilter {
     }
 
     /// Rejects engines that would round f32 inputs to TF32 or less. Other types are unaffected.
+    ///
+    /// cuBLAS rounds with no note, so on a GPU each plan of a matmul is tried once to find out.
     pub fn without_tf32(self) -> Self {
         PlanFilter { no_tf32: true, ..self }
     }
@@ -142,9 +67,15 @@ impl PlanFilter {
         PlanFilter { avoid_compiling: true, ..self }
     }
 
-    /// Rejects plans that match a [known defect](defects), also where it has not been looked for.
+    /// Accepts plans that match a [known defect](defects), and runs them with nothing to guard them.
+    /// They may compute wrong results, overwrite other memory on the GPU or crash.
+    pub fn allow_defects(self) -> Self {
+        PlanFilter { allows_defects: true, precompiled: Arc::default(), ..self }
+    }
+
+    /// Undoes [`Self::allow_defects`].
     pub fn avoid_defects(self) -> Self {
-        PlanFilter { avoid_defects: true, precompiled: Arc::default(), ..self }
+        PlanFilter { allows_defects: false, precompiled: Arc::default(), ..self }
     }
 
     /// Compiles nothing for a device profile, even where a driver might load the result.
@@ -172,6 +103,25 @@ impl PlanFilter {
         self.max_workspace
     }
 
+    /// Like [`GraphBuilder::build`]. A filter that allows defects rewrites nothing to avoid one.
+    pub fn build_graph(&self, graph: &GraphBuilder, target: &Target) -> crate::Result<Graph> {
+        let built = match self.allows_defects {
+            true => graph.build_as(graph, target.cudnn().version(), target),
+            false => graph.build(target),
+        };
+        Ok(built?.allowing_defects(self.allows_defects))
+    }
+
+    /// The heuristics' best plan that this filter accepts, or [`Error::NoPlan`] with the reasons.
+    pub fn plan(&self, graph: &GraphBuilder, target: &Target) -> crate::Result<Plan> {
+        self.plan_built(&self.build_graph(graph, target)?)
+    }
+
+    pub(crate) fn plan_built(&self, graph: &Graph) -> crate::Result<Plan> {
+        let candidates = self.build_first(&graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?);
+        candidates.plans().pop().ok_or_else(|| Error::NoPlan(candidates.why_none(graph)))
+    }
+
     /// Builds one config, unless its notes or the errata rule it out first.
     ///
     /// Where no driver works, one that [needs a driver](EngineConfig::needs_driver) is not compiled,
@@ -186,6 +136,8 @@ impl PlanFilter {
         config: &EngineConfig,
         build: impl FnOnce(&EngineConfig) -> crate::Result<Plan>,
     ) -> Candidate {
+        let graph = config.graph.allowing_defects(self.allows_defects);
+        let config = &EngineConfig { graph, ..config.clone() };
         let plan = self.screen(config.graph(), config.tag(), config.notes()).and_then(|()| {
             if config.needs_driver() && (self.only_offers || !*DRIVER_WORKS) {
                 let workspace = config.workspace_bytes().ok();
@@ -234,7 +186,21 @@ impl PlanFilter {
     /// Tests a plan that was built or loaded some other way.
     pub fn admit(&self, plan: Plan) -> Result<Plan, Rejection> {
         self.screen(plan.graph(), plan.tag(), plan.notes())?;
-        self.admit_workspace(plan.workspace_bytes()).map(|()| plan)
+        self.admit_workspace(plan.workspace_bytes())?;
+        let (graph, rejection) = (plan.graph(), |error| Rejection::of(error, plan.graph()));
+        if graph.allows_defects && !self.allows_defects {
+            plan.try_out().map_err(rejection)?;
+        }
+        let may_hide_tf32 = self.no_tf32 && graph.multiplies_f32() && graph.convolution().is_none();
+        if may_hide_tf32
+            && graph.handle().is_ok()
+            && defects::rounds_to_tf32(&plan).map_err(rejection)?
+        {
+            return Err(Rejection::Filtered(
+                "rounds f32 inputs to TF32, though it has no such note".into(),
+            ));
+        }
+        Ok(plan)
     }
 
     fn admit_workspace(&self, needed: u64) -> Result<(), Rejection> {
@@ -248,7 +214,8 @@ impl PlanFilter {
         if let Some(rule) = self.errata.blocks(&Subject::of(graph, tag)) {
             return Err(Rejection::Blocked(rule.to_string()));
         }
-        if let Some(found) = self.avoid_defects.then(|| defects::matching(graph, tag)).flatten() {
+        if let Some(found) = (!self.allows_defects).then(|| defects::matching(graph, tag)).flatten()
+        {
             return Err(Rejection::Defect(found));
         }
         let numerical = notes.numerical.iter().filter(|note| self.numerical.contains(note));
@@ -292,21 +259,5 @@ impl PlanFilter {
             self.max_workspace.map_or("any".to_owned(), |bytes| bytes.to_string()),
             if self.avoid_compiling { " avoid_compiling" } else { "" },
         )
-    }
-}
-
-impl Rejection {
-    /// Sorts an error from building one of `graph`'s configs into a refusal or a fault.
-    pub fn of(error: Error, graph: &Graph) -> Self {
-        if let Error::NeedsDriver(_) = error {
-            return Rejection::Offered { workspace: None };
-        }
-        // Without a driver, some engines fail in other ways than by refusing.
-        let is_profile = graph.target().handle().is_none();
-        // The fallback list has configs whose generated source cuDNN itself cannot compile.
-        let does_not_compile =
-            error.status() == Some(crate::Status::INTERNAL_ERROR_COMPILATION_FAILED);
-        let declined = error.is_refusal() || is_profile || does_not_compile;
-        if declined { Rejection::NotSupported(error) } else { Rejection::Failed(error) }
     }
 }

@@ -3,7 +3,7 @@ use std::str::FromStr;
 use gpu::{Timer, Timing};
 use itertools::Itertools;
 
-use crate::{Error, Handle, Plan, Result, VariantPack};
+use crate::{Error, Handle, Plan, Result, VariantPack, vote};
 
 const MAX_SAMPLES: usize = 100;
 const FIRST_ROUNDS: usize = 3;
@@ -88,10 +88,23 @@ pub struct Timed {
     pub spread: Option<f64>,
 }
 
-/// Times each pack and returns them fastest first. It overwrites their outputs and checks none.
+/// Times each pack and returns them fastest first, without any that the other engines show to be wrong.
+///
+/// First each plan runs once on made-up inputs, in new memory for each of its tensors. One that writes
+/// outside its outputs is left out, and so is one whose result is not that of most engines of its graph.
+/// A tie is [`Error::Disagreement`]. The rest go to [`rank`].
+pub fn find(handle: &Handle, packs: &[VariantPack], sampling: Sampling) -> Result<Vec<Timed>> {
+    let sound = vote::majority(packs)?;
+    let mut ranking =
+        rank(handle, &sound.iter().map(|&at| packs[at].clone()).collect_vec(), sampling)?;
+    ranking.iter_mut().for_each(|timed| timed.index = sound[timed.index]);
+    Ok(ranking)
+}
+
+/// Like [`find`], for plans that have been checked already. It overwrites their outputs and reads none.
 ///
 /// A plan that declines to execute is left out. Any other failure ends the search.
-pub fn find(handle: &Handle, packs: &[VariantPack], sampling: Sampling) -> Result<Vec<Timed>> {
+pub fn rank(handle: &Handle, packs: &[VariantPack], sampling: Sampling) -> Result<Vec<Timed>> {
     let runs = packs.iter().map(|pack| move || pack.execute(handle)).collect_vec();
     let (mut ranking, mut timers) = (Vec::new(), Vec::new());
     for (index, (pack, run)) in packs.iter().zip(&runs).enumerate() {

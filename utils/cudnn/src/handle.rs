@@ -2,7 +2,8 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use cudnn_sys::cudnnHandle_t;
-use gpu::Gpu;
+use gpu::cudarc::driver::result::memset_d8_async;
+use gpu::{Buffer, Gpu};
 
 use crate::library::call;
 use crate::{Cudnn, Result};
@@ -20,6 +21,8 @@ struct OwnedHandle {
     gpu: Gpu,
     raw: cudnnHandle_t,
     turn: Mutex<()>,
+    /// What a fence writes to.
+    spare: Buffer,
 }
 
 // SAFETY: a handle may move between threads.
@@ -31,10 +34,10 @@ impl Handle {
     /// Creates a handle that queues its work on `gpu`'s stream.
     pub fn new(cudnn: Cudnn, gpu: &Gpu) -> Result<Self> {
         gpu.make_current()?;
-        let mut raw = null_mut();
+        let (mut raw, spare) = (null_mut(), gpu.alloc(4)?);
         // SAFETY: `raw` outlives the call.
         unsafe { call!(cudnn, cudnnCreate(&mut raw)) }?;
-        let handle = OwnedHandle { cudnn, gpu: gpu.clone(), raw, turn: Mutex::new(()) };
+        let handle = OwnedHandle { cudnn, gpu: gpu.clone(), raw, turn: Mutex::new(()), spare };
         // SAFETY: the handle is live, and keeps the stream alive.
         unsafe { call!(cudnn, cudnnSetStream(raw, gpu.stream().cu_stream().cast())) }?;
         Ok(Handle(Arc::new(handle)))
@@ -55,6 +58,15 @@ impl Handle {
         let _turn = self.0.turn.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         self.gpu().make_current()?;
         work(self.0.raw)
+    }
+
+    /// Keeps the next kernel from starting early. Some of cuDNN's are launched to overlap the end of
+    /// the kernel ahead of them, and read its results too soon. They cannot overlap a memset.
+    pub(crate) fn fence(&self) -> Result<()> {
+        let (spare, stream) = (&self.0.spare, self.gpu().stream().cu_stream());
+        // SAFETY: the handle owns the memory, and whoever captures this keeps the handle.
+        let queued = unsafe { memset_d8_async(spare.address(), 0, spare.len(), stream) };
+        Ok(queued.map_err(gpu::Error::from)?)
     }
 
     /// For a descriptor to refer to. Whoever finalizes that descriptor must hold the lock.

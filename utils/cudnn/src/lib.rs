@@ -6,7 +6,8 @@
 //! | Say what to compute | [`GraphBuilder`], [`TensorSpec`], [`Graph`] |
 //! | Ask how it can be computed, or why not | [`Heuristic`], [`Engine`], [`EngineConfig`], [`Refusals`] |
 //! | Choose | [`PlanFilter`], [`errata`], [`defects`], [`find`], [`PlanCache`] |
-//! | Run | [`Plan::bind`] for shared buffers and raw pointers, [`Plan::lend`] for cudarc's slices |
+//! | Or both in one call | [`GraphBuilder::plan`], [`PlanFilter::plan`], [`PlanCache::plan`] |
+//! | Run | [`Plan::bind`] for shared buffers, [`Plan::lend`] for cudarc's slices, [`Plan::execute_raw`] for pointers |
 //!
 //! This whole program needs no other dependency. Without a GPU it plans for an H100.
 //!
@@ -16,13 +17,16 @@
 //!
 //! Each backend call is a `tracing` event at the trace level.
 
+mod binding;
 mod cache;
+mod candidate;
 pub mod causal;
 mod choice;
 mod config;
 mod data_type;
 pub mod defects;
 mod descriptor;
+mod elements;
 mod embedded;
 mod engine;
 pub mod errata;
@@ -44,19 +48,24 @@ mod refusal;
 mod reorder;
 mod saved;
 pub mod search;
+mod slots;
 mod tag;
 mod target;
 mod tensor;
+mod trial;
 mod version;
+mod vote;
 
+pub use binding::Binding;
 pub use cache::{Lookup, Miss, PlanCache, Search, Stored};
+pub use candidate::{Candidate, Candidates, Rejection};
 pub use choice::{Choice, Needs};
 pub use config::{EngineConfig, Heuristic};
 pub use data_type::DataType;
 pub use engine::{Engine, Knob};
 pub use error::{Error, Result};
-pub use filter::{Candidate, Candidates, PlanFilter, Rejection};
-pub use find::{Sampling, Timed, find};
+pub use filter::PlanFilter;
+pub use find::{Sampling, Timed, find, rank};
 pub use graph::{
     Attended, Attention, AttentionGradients, Conv, ConvMode, Dropout, Graph, GraphBuilder, Mask,
     Norm, NormGradients, NormInputs, Pointwise, Pool, Pooling, Reduction, Statistics, Tensor,
@@ -69,7 +78,7 @@ pub use loan::{BorrowedPack, Loan};
 pub use named::{BehaviorNote, KnobType, NumericalNote, Status};
 pub use notes::Notes;
 pub use origin::Origin;
-pub use pack::{Binding, Value, VariantPack};
+pub use pack::VariantPack;
 pub use plan::{KernelCache, Plan};
 pub use profile::{BundledProfile, DeviceProfile};
 pub use refusal::{Refusal, Refusals};

@@ -53,14 +53,7 @@ impl Cudnn {
         }
     }
 
-    /// Reads an install's version without validating the rest.
-    ///
-    /// This loads one of its libraries for good. To compare installs, use [`Self::probe`].
-    pub fn identify(folder: &Path) -> Result<Build, InstallError> {
-        install::identify(&absolute(folder)?)
-    }
-
-    /// Like [`Self::identify`], in a child process. It loads nothing here, and survives a crash.
+    /// Reads an install's version in a child process. It loads nothing here, and survives a crash.
     pub fn probe(folder: &Path) -> Result<Build, InstallError> {
         install::probe(&absolute(folder)?)
     }

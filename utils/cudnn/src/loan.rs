@@ -8,7 +8,7 @@ use gpu::{Buffer, Slice};
 use zerocopy::FromBytes;
 
 use crate::error::require;
-use crate::{Error, Handle, Plan, Result, TensorId, Value, VariantPack};
+use crate::{Binding, Handle, Plan, Result, TensorId, VariantPack};
 
 trait Borrowed {
     /// The address, once `stream` has waited for other users. Dropping the guard tells later ones.
@@ -34,7 +34,7 @@ impl<T, S: DevicePtrMut<T>> Borrowed for Exclusive<'_, S, T> {
 #[must_use]
 pub struct Loan<'memory> {
     plan: Plan,
-    values: Result<Vec<(i64, Value)>>,
+    values: Result<Vec<(i64, Binding)>>,
     borrowed: Vec<Box<dyn Borrowed + 'memory>>,
 }
 
@@ -84,11 +84,11 @@ impl<'memory> Loan<'memory> {
         self.borrow(tensor.into(), Exclusive(memory, PhantomData), bytes, &home, true)
     }
 
-    /// Binds a scalar, or a [`Buffer`].
+    /// Binds anything that [`Plan::bind`] takes.
     pub fn value<'name>(
         mut self,
         tensor: impl Into<TensorId<'name>>,
-        value: impl Into<Value>,
+        value: impl Into<Binding>,
     ) -> Self {
         self.values = self.values.and_then(|mut values| {
             values.push((self.plan.graph().tensor(tensor)?.uid, value.into()));
@@ -99,7 +99,7 @@ impl<'memory> Loan<'memory> {
 
     /// Checks everything, as [`Plan::bind`] does.
     pub fn bind(self, workspace: &Buffer) -> Result<BorrowedPack<'memory>> {
-        let pack = self.plan.bind_values(self.values?, workspace)?;
+        let pack = self.plan.bind_by_uid(self.values?, workspace)?;
         Ok(BorrowedPack { pack, borrowed: self.borrowed })
     }
 
@@ -113,8 +113,7 @@ impl<'memory> Loan<'memory> {
     ) -> Self {
         let graph = self.plan.graph();
         let buffer = graph.tensor(id).and_then(|tensor| {
-            let (name, no_gpu) = (&tensor.name, "a plan for a device profile cannot execute");
-            let gpu = graph.target().handle().ok_or_else(|| Error::Invalid(no_gpu.into()))?.gpu();
+            let (name, gpu) = (&tensor.name, graph.handle()?.gpu());
             require!(may_write || !graph.writes(tensor), "{name} is written: lend it with `write`");
             require!(home.context() == gpu.stream().context(), "{name} is on another GPU");
             let is_tracked = |stream: &CudaStream| stream.context().is_managing_stream_synchronization();
@@ -139,13 +138,18 @@ impl BorrowedPack<'_> {
     /// Queues the plan's kernels on the handle's stream, and returns before they have run.
     ///
     /// It cannot be captured in a CUDA graph, which could be replayed after the loan has ended. To
-    /// capture, bind [`Buffer`]s.
+    /// capture, bind [`Buffer`]s. On CUDA's per-thread stream it waits for the kernels, since another
+    /// thread could free a slice under them. [`Plan::execute_raw`] has neither limit.
     pub fn execute(&mut self, handle: &Handle) -> Result<()> {
         self.pack.workspace().require("this pack", handle.gpu(), 0, 1)?;
         refuse_capture(handle.gpu())?;
         let stream = handle.gpu().stream();
         let _claims: Vec<_> = self.borrowed.iter_mut().map(|memory| memory.claim(stream)).collect();
-        self.pack.execute(handle)
+        self.pack.execute(handle)?;
+        if handle.gpu().is_per_thread() {
+            handle.gpu().synchronize()?;
+        }
+        Ok(())
     }
 
     /// The plan that it runs.

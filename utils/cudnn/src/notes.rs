@@ -30,6 +30,14 @@ impl Notes {
         numerical.chain(self.behavior.iter().map(ToString::to_string)).collect()
     }
 
+    /// Whether its sums may lose more than their inputs' and results' rounding.
+    pub(crate) fn is_rough(&self) -> bool {
+        use NumericalNote as Note;
+        [Note::WINOGRAD, Note::FFT, Note::REDUCED_PRECISION_REDUCTION]
+            .into_iter()
+            .any(|note| self.has(note))
+    }
+
     pub(crate) fn of(engine: &Descriptor) -> Result<Self> {
         let numerical =
             engine.get_all::<cudnnBackendNumericalNote_t>(attr!(ENGINE_NUMERICAL_NOTE))?;

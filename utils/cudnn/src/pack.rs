@@ -1,209 +1,175 @@
+//! Executing a plan: on memory that was checked once, or on raw pointers.
+
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use gpu::Buffer;
+use itertools::Itertools;
+use zerocopy::IntoBytes;
 
-use crate::descriptor::{Descriptor, attr, kind};
+use crate::binding::{self, Binding, Given};
+use crate::descriptor::Descriptor;
 use crate::error::require;
 use crate::library::function;
-use crate::{DataType, Error, Handle, Plan, Result, TensorId, TensorInfo, TensorRole};
-
-const WORKSPACE_ALIGNMENT: u64 = 128;
-
-/// What a tensor is bound to.
-#[derive(Debug, Clone)]
-pub enum Binding {
-    /// Device memory, for an input or an output.
-    Buffer(Buffer),
-    /// A number, for a tensor from [`crate::GraphBuilder::scalar`].
-    Scalar(f32),
-}
-
-/// Like [`Binding`], with a scalar of any type.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum Value {
-    Buffer(Buffer),
-    F32(f32),
-    F64(f64),
-    I32(i32),
-    I64(i64),
-}
-
-macro_rules! conversions {
-    ($($from:ty => $to:ty, $convert:expr;)*) => {$(
-        impl From<$from> for $to {
-            fn from(value: $from) -> Self {
-                $convert(value)
-            }
-        }
-    )*};
-}
-
-conversions! {
-    Buffer => Binding, Binding::Buffer;
-    &Buffer => Binding, |buffer: &Buffer| Binding::Buffer(buffer.clone());
-    f32 => Binding, Binding::Scalar;
-    Buffer => Value, Value::Buffer;
-    &Buffer => Value, |buffer: &Buffer| Value::Buffer(buffer.clone());
-    f32 => Value, Value::F32;
-    f64 => Value, Value::F64;
-    i32 => Value, Value::I32;
-    i64 => Value, Value::I64;
-    Binding => Value, |binding| match binding {
-        Binding::Buffer(buffer) => Value::Buffer(buffer),
-        Binding::Scalar(number) => Value::F32(number),
-    };
-}
-
-impl Value {
-    /// What cuDNN is given, and for a scalar its type.
-    fn pointer(&self) -> (*mut c_void, Option<DataType>) {
-        fn host<T>(number: &T, dtype: DataType) -> (*mut c_void, Option<DataType>) {
-            (std::ptr::from_ref(number).cast_mut().cast(), Some(dtype))
-        }
-        match self {
-            Value::Buffer(buffer) => (buffer.address() as *mut c_void, None),
-            Value::F32(number) => host(number, DataType::F32),
-            Value::F64(number) => host(number, DataType::F64),
-            Value::I32(number) => host(number, DataType::I32),
-            Value::I64(number) => host(number, DataType::I64),
-        }
-    }
-}
+use crate::slots::{Memory, Pointer};
+use crate::{Error, Handle, Plan, Result, TensorId};
 
 /// A plan with memory for each tensor, ready to execute. It keeps that memory alive.
 #[derive(Debug, Clone)]
-pub struct VariantPack {
-    descriptor: Arc<Descriptor>,
+pub struct VariantPack(Arc<Bound>);
+
+#[derive(Debug)]
+struct Bound {
+    descriptor: Descriptor,
     plan: Plan,
     workspace: Buffer,
-    /// The descriptor points into this slice for scalars, so it must never move.
-    _values: Arc<[Value]>,
+    /// What each uid was bound to, and what the descriptor points to for it.
+    tensors: Vec<(i64, Binding, Memory)>,
 }
 
 impl Plan {
-    /// Ties every input and output to a buffer, and every scalar to a value.
+    /// Ties every input and output to a buffer, and every scalar to a value: see [`Binding`].
     ///
     /// A buffer that is missing, short, misaligned, from another stream, or that overlaps one that
     /// the plan writes, is [`Error::Invalid`].
     ///
-    /// For a cudarc slice that the caller keeps, use [`Self::lend`]. For a raw device pointer, make
-    /// a buffer with [`Buffer::from_raw`].
+    /// For a cudarc slice that the caller keeps, use [`Self::lend`].
     pub fn bind<'name>(
         &self,
         bindings: impl IntoIterator<Item = (impl Into<TensorId<'name>>, impl Into<Binding>)>,
         workspace: &Buffer,
     ) -> Result<VariantPack> {
-        self.bind_values(
-            bindings.into_iter().map(|(id, binding)| (id, Into::<Binding>::into(binding))),
-            workspace,
-        )
+        let resolve = |(id, binding)| Ok((self.graph().tensor(id)?.uid, Into::into(binding)));
+        self.bind_by_uid(bindings.into_iter().map(resolve).collect::<Result<_>>()?, workspace)
     }
 
-    /// Like [`Self::bind`], with scalars of any type. Each must have its tensor's.
-    pub fn bind_values<'name>(
+    pub(crate) fn bind_by_uid(
         &self,
-        bindings: impl IntoIterator<Item = (impl Into<TensorId<'name>>, impl Into<Value>)>,
+        bindings: Vec<(i64, Binding)>,
         workspace: &Buffer,
     ) -> Result<VariantPack> {
-        let graph = self.graph();
-        let Some(handle) = graph.target().handle() else {
-            return Err(Error::Invalid("a plan for a device profile cannot execute".into()));
+        let (graph, handle) = (self.graph(), self.graph().handle()?);
+        let addresses = |name: &str, buffer: &Buffer| {
+            Ok(buffer.require(name, handle.gpu(), buffer.len() as u64, 1)?)
         };
-        let (mut tensors, mut values) = (Vec::<&TensorInfo>::new(), Vec::new());
-        for (tensor, number) in graph.tensors().iter().filter_map(|t| Some((t, t.constant?))) {
-            tensors.push(tensor);
-            values.push(match tensor.spec.dtype() {
-                DataType::F64 => Value::F64(number),
-                DataType::I32 => Value::I32(number as i32),
-                DataType::I64 => Value::I64(number as i64),
-                _ => Value::F32(number as f32),
-            });
+        let mut given = Vec::new();
+        for (uid, Binding(binding)) in &bindings {
+            let tensor = graph.tensor(*uid)?;
+            given.push((tensor, binding.try_map(|buffer| addresses(&tensor.name, buffer))?));
         }
-        for (id, value) in bindings {
-            let (tensor, value) = (graph.tensor(id)?, value.into());
-            let TensorInfo { name, spec, role, uid, overwrites, .. } = tensor;
-            require!(tensors.iter().all(|other| other.uid != *uid), "{name} is bound twice");
-            require!(overwrites.is_none(), "{name} is written to the buffer of what it updates");
-            match (role, &value) {
-                (TensorRole::Input | TensorRole::Output, Value::Buffer(buffer)) => {
-                    buffer.require(name, handle.gpu(), spec.bytes(), spec.alignment())?;
+        let scratch = (addresses("the workspace", workspace)?, self.workspace_bytes());
+        binding::check(graph.source(), &given, scratch)?;
+
+        let mut tensors = Vec::new();
+        for ((uid, binding), (tensor, _)) in bindings.into_iter().zip(given) {
+            let memory = match &binding.0 {
+                Given::Memory(buffer) | Given::Trusted(buffer) => Memory::Device(buffer.clone()),
+                // No one else has this copy, so it stays as it was checked.
+                Given::Indices(values) => {
+                    let copy = handle.gpu().upload(values.as_bytes())?;
+                    copy.require(&tensor.name, handle.gpu(), 1, tensor.spec.alignment())?;
+                    Memory::Device(copy)
                 }
-                _ => require!(
-                    *role == TensorRole::Scalar && value.pointer().1 == Some(spec.dtype()),
-                    "{name} ({role:?}, {:?}) cannot take {value:?}",
-                    spec.dtype()
-                ),
-            }
-            tensors.push(tensor);
-            values.push(value);
+                number => Memory::host(&number.as_scalar(tensor.spec.dtype()).unwrap_or_default()),
+            };
+            tensors.push((uid, binding, memory));
         }
-        for tensor in graph.bound_tensors() {
-            require!(tensors.iter().any(|t| t.uid == tensor.uid), "{} is not bound", tensor.name);
-        }
-        workspace.require(
-            "the workspace",
-            handle.gpu(),
-            self.workspace_bytes(),
-            WORKSPACE_ALIGNMENT,
-        )?;
         let workspace = workspace.slice(0..self.workspace_bytes() as usize)?;
+        let pointer = |uid| {
+            let found = tensors.iter().find(|(bound, ..)| *bound == uid);
+            found.map(|(.., memory)| memory.pointer()).ok_or_else(|| self.unbound(uid))
+        };
+        let (slots, scratch) = (graph.slots(), workspace.address() as *mut c_void);
+        let room = &mut vec![Pointer::default(); slots.len()];
+        let descriptor = slots.pack(handle.cudnn(), pointer, scratch, room)?;
+        Ok(VariantPack(Arc::new(Bound { descriptor, plan: self.clone(), workspace, tensors })))
+    }
 
-        let mut uses = vec![("the workspace", workspace.clone(), true)];
-        for (tensor, value) in tensors.iter().zip(&values) {
-            if let Value::Buffer(buffer) = value {
-                let used = buffer.slice(0..tensor.spec.bytes() as usize)?;
-                uses.push((&tensor.name, used, graph.writes(tensor)));
-            }
-        }
-        Buffer::require_separate(&uses)?;
+    /// Queues the plan's kernels on the handle's stream, with a raw pointer for each of the graph's
+    /// [bound tensors](crate::Graph::bound_tensors). A scalar's points to its value on the host.
+    ///
+    /// It checks no memory and allocates none. The handle may be any of the plan's GPU, and its stream
+    /// may be in anyone's capture.
+    ///
+    /// # Safety
+    /// The pointers must meet all that [`Self::bind`] checks and that [`Binding::trusted`] asks for.
+    /// Their memory and this plan must stay alive until the kernels have run, and until the last
+    /// replay of any capture that holds them, as must the handle.
+    pub unsafe fn execute_raw<'name>(
+        &self,
+        handle: &Handle,
+        pointers: &[(impl Into<TensorId<'name>> + Copy, *mut c_void)],
+        workspace: *mut c_void,
+    ) -> Result<()> {
+        let [ours, theirs] =
+            [self.graph().handle()?, handle].map(|handle| handle.gpu().info().ordinal);
+        require!(ours == theirs, "a plan for GPU {ours} cannot run on GPU {theirs}");
+        let graph = self.graph();
+        let pointer = |uid| {
+            let tensor = &graph.tensors()[uid as usize - 1];
+            let found = pointers.iter().find(|(id, _)| graph.source().is(tensor, (*id).into()));
+            found.map(|&(_, pointer)| pointer).ok_or_else(|| self.unbound(uid))
+        };
+        let mut room = self.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let pack = graph.slots().pack(handle.cudnn(), pointer, workspace, &mut room)?;
+        // SAFETY: the caller vouches for the memory, and the turn is ours.
+        unsafe { self.launch(handle, &pack) }
+    }
 
-        let values: Arc<[Value]> = values.into();
-        let (mut uids, mut pointers) = (Vec::new(), Vec::new());
-        for (tensor, value) in tensors.iter().zip(&*values) {
-            let update = graph.tensors().iter().find(|other| other.overwrites == Some(tensor.uid));
-            for uid in [tensor.uid].into_iter().chain(update.map(|update| update.uid)) {
-                uids.push(uid);
-                pointers.push(value.pointer().0);
+    /// # Safety
+    /// The pack's memory must suit the plan, and the caller must hold the plan's turn.
+    unsafe fn launch(&self, handle: &Handle, pack: &Descriptor) -> Result<()> {
+        let (cudnn, plan) = (handle.cudnn(), &self.0);
+        let execute = function!(cudnn.api(), cudnnBackendExecute);
+        tracing::trace!("cudnnBackendExecute({})", self.tag());
+        handle.with_raw(|raw| {
+            if plan.needs_fence {
+                handle.fence()?;
             }
-        }
-        let descriptor = Descriptor::new(handle.cudnn(), kind!(VARIANT_PACK), "")?
-            .set(attr!(VARIANT_PACK_UNIQUE_IDS), &uids)?
-            .set(attr!(VARIANT_PACK_DATA_POINTERS), &pointers)?
-            .set(attr!(VARIANT_PACK_WORKSPACE), &[workspace.address() as *mut c_void])?
-            .finalize()?;
-        Ok(VariantPack { descriptor, plan: self.clone(), workspace, _values: values })
+            // SAFETY: the caller vouches for the pack.
+            let status = unsafe { execute(raw, plan.descriptor.raw(), pack.raw()) };
+            cudnn.check(status, "cudnnBackendExecute")
+        })
+    }
+
+    fn unbound(&self, uid: i64) -> Error {
+        let names = self.graph().tensor(uid).map(|tensor| &tensor.name);
+        Error::Invalid(format!("{} is not bound", names.iter().join("")))
     }
 }
 
 impl VariantPack {
     /// Queues the plan's kernels on the handle's stream, and returns before they have run.
     ///
-    /// It allocates nothing, and may be captured in a CUDA graph.
+    /// It allocates nothing, and may be captured by a [`gpu::Recording`].
     pub fn execute(&self, handle: &Handle) -> Result<()> {
-        self.workspace.require("this pack", handle.gpu(), 0, 1)?;
+        let Bound { descriptor, plan, workspace, .. } = &*self.0;
+        workspace.require("this pack", handle.gpu(), 0, 1)?;
+        handle.gpu().prepare_to_queue()?;
         gpu::keep_for_recording(self);
-        let (cudnn, plan) = (handle.cudnn(), &self.plan.0);
-        let execute = function!(cudnn.api(), cudnnBackendExecute);
-        let _turn = plan.turn.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        tracing::trace!("cudnnBackendExecute({})", self.plan.tag());
-        handle.with_raw(|raw| {
-            // SAFETY: `bind` checked every buffer against its tensor. `self` keeps them alive, and
-            // their release is ordered after these kernels, on the same stream.
-            let status = unsafe { execute(raw, plan.descriptor.raw(), self.descriptor.raw()) };
-            cudnn.check(status, "cudnnBackendExecute")
-        })
+        gpu::keep_for_recording(handle);
+        let _turn = plan.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: `bind` checked every buffer against its tensor. `self` keeps them alive, and their
+        // release is ordered after these kernels.
+        unsafe { plan.launch(handle, descriptor) }
     }
 
     /// The plan that it runs.
     pub fn plan(&self) -> &Plan {
-        &self.plan
+        &self.0.plan
     }
 
     /// The part of the workspace that the plan asked for.
     pub fn workspace(&self) -> &Buffer {
-        &self.workspace
+        &self.0.workspace
+    }
+
+    /// The backend descriptor, valid while this pack lives.
+    pub fn as_raw(&self) -> cudnn_sys::cudnnBackendDescriptor_t {
+        self.0.descriptor.raw()
+    }
+
+    pub(crate) fn binding(&self, uid: i64) -> Option<&Binding> {
+        self.0.tensors.iter().find(|(bound, ..)| *bound == uid).map(|(_, binding, _)| binding)
     }
 }

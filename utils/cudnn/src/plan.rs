@@ -3,6 +3,7 @@ use std::time::{Duration, Instant};
 
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::error::require;
+use crate::slots::Pointer;
 use crate::{EngineConfig, Error, Graph, Notes, Origin, PlanTag, Result, Status, Target, Version};
 
 /// A built config: its kernels are chosen or compiled, and its workspace is known. Clones share it.
@@ -12,8 +13,10 @@ pub struct Plan(pub(crate) Arc<Built>);
 #[derive(Debug)]
 pub(crate) struct Built {
     pub descriptor: Arc<Descriptor>,
-    /// cuDNN does not promise that one plan may execute on two threads at once.
-    pub turn: Mutex<()>,
+    /// cuDNN does not promise that one plan may execute on two threads at once. Whoever has the
+    /// turn has room for its pointers too.
+    pub turn: Mutex<Vec<Pointer>>,
+    pub needs_fence: bool,
     graph: Graph,
     /// The descriptor refers to this target's handle, which may not be the graph's.
     _builder: Target,
@@ -55,6 +58,8 @@ impl KernelCache {
 
 impl EngineConfig {
     /// Builds the plan. That takes under a millisecond, or about a second if it compiles a kernel.
+    ///
+    /// One that matches a [known defect](crate::defects) is [`Error::Defect`].
     pub fn build(&self) -> Result<Plan> {
         self.build_plan(self.graph.target(), None)
     }
@@ -79,6 +84,7 @@ impl EngineConfig {
 
 impl Plan {
     /// Creates a plan descriptor for `target`, lets `fill` say what it runs, and finalizes it.
+    /// Every plan is made here, so none gets past the known defects.
     pub(crate) fn finalize(
         graph: &Graph,
         target: &Target,
@@ -86,6 +92,7 @@ impl Plan {
         notes: &Notes,
         fill: impl FnOnce(Descriptor) -> Result<Descriptor>,
     ) -> Result<Plan> {
+        graph.refuse_defective(tag)?;
         let started = Instant::now();
         let descriptor = target.locked(|| {
             let plan = Descriptor::new(target.cudnn(), kind!(EXECUTION_PLAN), tag)?;
@@ -101,16 +108,21 @@ impl Plan {
                 }
                 _ => error,
             })?;
-        Ok(Plan(Arc::new(Built {
+        let plan = Plan(Arc::new(Built {
             workspace_bytes: descriptor.get::<i64>(attr!(EXECUTION_PLAN_WORKSPACE_SIZE))? as u64,
             descriptor,
-            turn: Mutex::new(()),
+            turn: Mutex::new(vec![Pointer::default(); graph.slots().len()]),
+            needs_fence: graph.needs_fence(),
             graph: graph.clone(),
             _builder: target.clone(),
             tag: tag.clone(),
             notes: notes.clone(),
             build_time: started.elapsed(),
-        })))
+        }));
+        if !graph.allows_defects {
+            plan.try_out()?;
+        }
+        Ok(plan)
     }
 
     /// The graph that it computes.

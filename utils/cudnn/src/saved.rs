@@ -46,13 +46,15 @@ impl SavedConfig {
     pub fn difference(&self, graph: &Graph) -> Option<String> {
         let other_graph = || "it was made for another problem".to_owned();
         let other_origin = self.origin.difference(&Origin::of(graph.target()));
-        other_origin.or_else(|| (self.graph != graph.key()).then(other_graph))
+        other_origin.or_else(|| {
+            (graph.in_form(|form| form.key() == self.graph).key() != self.graph).then(other_graph)
+        })
     }
 }
 
 /// A built plan with its compiled kernels. Loading it skips heuristics and compilation.
 ///
-/// The checksum finds damage, not tampering. A plan holds code: load only files that you trust.
+/// The checksum finds damage, not tampering.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SavedPlan {
     #[serde(flatten)]
@@ -95,9 +97,15 @@ impl SavedPlan {
 
     /// Turns it back into a plan of `graph`.
     ///
-    /// One from another graph, GPU or cuDNN is [`Error::Invalid`], and cuDNN never sees it.
-    pub fn load(&self, graph: &Graph) -> Result<Plan> {
+    /// One from another graph, GPU or cuDNN is [`Error::Invalid`], and cuDNN never sees it. One that
+    /// matches a known defect is [`Error::Defect`].
+    ///
+    /// # Safety
+    /// A saved plan holds code that will run on the GPU, and that cuDNN does not validate. It must be
+    /// one that [`Self::of`] made, and that no one whom you distrust could have changed.
+    pub unsafe fn load(&self, graph: &Graph) -> Result<Plan> {
         self.verify()?;
+        let graph = &graph.in_form(|form| form.key() == self.config.graph);
         if let Some(difference) = self.config.difference(graph) {
             return Err(Error::Invalid(format!("the saved plan cannot run here: {difference}")));
         }

@@ -98,6 +98,17 @@ impl Target {
         Ok(results.into_iter().map(|(_, result)| result).collect())
     }
 
+    /// Whether the two are clones of one handle or profile.
+    pub(crate) fn is(&self, other: &Target) -> bool {
+        match (self, other) {
+            (Target::Gpu(ours), Target::Gpu(theirs)) => ours.raw() == theirs.raw(),
+            (Target::Profile(ours), Target::Profile(theirs)) => {
+                ours.descriptor.raw() == theirs.descriptor.raw()
+            }
+            _ => false,
+        }
+    }
+
     /// Runs backend calls that may use the handle, directly or through a graph that holds it.
     pub(crate) fn locked<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         match self {

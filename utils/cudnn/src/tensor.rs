@@ -114,6 +114,27 @@ impl TensorSpec {
         self
     }
 
+    /// The same memory of three axes as (1, a, b), with `axis` and the next made one. Along those two
+    /// it must be evenly spaced and of the `full` sizes, or else be broadcast along both.
+    pub(crate) fn merged(&self, axis: usize, full: [u64; 2]) -> Option<Self> {
+        let (mut dims, mut strides) = (self.dims.clone(), self.strides.clone());
+        let sizes = *dims.get(axis..)?.first_chunk::<2>().filter(|_| dims.len() == 3)?;
+        let (outer, inner) = (strides.remove(axis), strides[axis]);
+        let is_even = sizes.contains(&1) || Some(outer) == inner.checked_mul(sizes[1]);
+        strides[axis] = if sizes[0] > 1 && sizes[1] == 1 { outer } else { inner };
+        dims.splice(axis..axis + 2, [sizes[0] * sizes[1]]);
+        let whole = (dims[0] * strides[0]).max(dims[1] * strides[1]);
+        let (dims, strides) = ([&[1], &dims[..]].concat(), [&[whole], &strides[..]].concat());
+        let merged = TensorSpec { dims, strides, ..self.clone() };
+        let is_exact = is_even && [full, [1, 1]].contains(&sizes) && self.lanes() == 1;
+        (is_exact && merged.validate("").is_ok()).then_some(merged)
+    }
+
+    /// The number of elements, which strides may spread over more memory.
+    pub(crate) fn elements(&self) -> u64 {
+        self.dims.iter().copied().fold(1, u64::saturating_mul)
+    }
+
     pub(crate) fn with_dtype(self, dtype: DataType) -> Self {
         TensorSpec { dtype, ..self }
     }

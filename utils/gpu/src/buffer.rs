@@ -4,12 +4,16 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, result};
 
+use crate::checks::{overlap, require_room};
+use crate::device::is_per_thread;
+use crate::keep_alive::prepare_to_queue;
 use crate::{Error, Gpu, Result, keep_for_recording};
 
 /// A range of device memory. Clones and slices share the allocation and keep it alive.
 ///
 /// Writes take `&self`: no Rust reference points into device memory, and all work on a buffer,
-/// its release included, is ordered on the stream that allocated it.
+/// its release included, is ordered on the stream that allocated it. CUDA's per-thread stream is
+/// another one in each thread, so there making a buffer and releasing it both wait for the GPU.
 #[derive(Clone)]
 pub struct Buffer {
     _owner: Arc<Owner>,
@@ -28,6 +32,15 @@ impl Drop for Owner {
     }
 }
 
+/// A slice of the per-thread stream, which any thread's kernels may still be using.
+struct OfEveryThread<T>(CudaSlice<T>);
+
+impl<T> Drop for OfEveryThread<T> {
+    fn drop(&mut self) {
+        self.0.context().record_err(self.0.context().synchronize());
+    }
+}
+
 /// Takes the slice over. Do not clone one to get here: that copies its memory, and kernels would
 /// write into the copy. To keep a slice, lend it to a plan with `cudnn::Plan::lend`.
 impl<T: 'static> From<CudaSlice<T>> for Buffer {
@@ -35,7 +48,12 @@ impl<T: 'static> From<CudaSlice<T>> for Buffer {
         let stream = slice.stream().clone();
         // This makes the stream wait for any other stream that still reads or writes the slice.
         let start = slice.device_ptr_mut(&stream).0;
-        Buffer::new(stream, start..start + slice.num_bytes() as u64, Arc::new(slice))
+        let range = start..start + slice.num_bytes() as u64;
+        if !is_per_thread(&stream) {
+            return Buffer::new(stream, range, Arc::new(slice));
+        }
+        stream.context().record_err(stream.synchronize());
+        Buffer::new(stream, range, Arc::new(OfEveryThread(slice)))
     }
 }
 
@@ -109,35 +127,19 @@ impl Buffer {
         ]
     }
 
-    /// Whether the two share a byte.
-    pub fn overlaps(&self, other: &Buffer) -> bool {
-        self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
+    /// Its device addresses.
+    pub fn addresses(&self) -> Range<u64> {
+        self.address()..self.range.end
     }
 
-    /// Checks that a kernel on `gpu` may use `bytes` of this buffer. `name` is for the error.
-    pub fn require(&self, name: &str, gpu: &Gpu, bytes: u64, alignment: u64) -> Result<()> {
-        let fault = if (self.len() as u64) < bytes {
-            format!("has {} bytes and needs {bytes}", self.len())
-        } else if bytes > 0 && !self.address().is_multiple_of(alignment) {
-            format!("is not aligned to {alignment} bytes")
-        } else if self.stream != *gpu.stream() {
-            "was allocated on another stream".to_owned()
-        } else {
-            return Ok(());
-        };
-        Err(Error::Invalid(format!("the buffer for {name} {fault}")))
-    }
-
-    /// Checks that no buffer that a kernel writes overlaps another. Each is (name, buffer, written).
-    pub fn require_separate(uses: &[(&str, Buffer, bool)]) -> Result<()> {
-        for (index, (name, buffer, written)) in uses.iter().enumerate() {
-            for (other_name, other, other_written) in &uses[..index] {
-                if (*written || *other_written) && buffer.overlaps(other) {
-                    return Err(Error::Invalid(format!("{name} overlaps {other_name}")));
-                }
-            }
+    /// Checks that a kernel on `gpu` may use `bytes` of this buffer, and gives their addresses.
+    /// `name` is for the error.
+    pub fn require(&self, name: &str, gpu: &Gpu, bytes: u64, alignment: u64) -> Result<Range<u64>> {
+        if self.stream != *gpu.stream() {
+            let message = format!("the buffer for {name} was allocated on another stream");
+            return Err(Error::Invalid(message));
         }
-        Ok(())
+        require_room(name, &self.addresses(), bytes, alignment)
     }
 
     /// Queues a write of `byte` to the whole buffer.
@@ -150,7 +152,7 @@ impl Buffer {
     /// Queues a copy from a buffer of the same size and stream.
     pub fn copy_from(&self, source: &Buffer) -> Result<()> {
         self.require_len(source.len())?;
-        if self.stream != source.stream || self.overlaps(source) {
+        if self.stream != source.stream || overlap(&self.range, &source.range) {
             return Err(Error::Invalid("a copy needs separate buffers of one stream".into()));
         }
         let (stream, from) = (self.current_stream()?, source.address());
@@ -189,7 +191,7 @@ impl Buffer {
     }
 
     fn current_stream(&self) -> Result<cudarc::driver::sys::CUstream> {
-        self.stream.context().bind_to_thread()?;
+        prepare_to_queue(&self.stream)?;
         Ok(self.stream.cu_stream())
     }
 

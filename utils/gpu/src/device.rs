@@ -75,6 +75,11 @@ fn free_with_page_cache(free: u64, meminfo: &str) -> u64 {
     available.and_then(|kib| kib.parse::<u64>().ok()).map_or(free, |kib| free.max(kib << 10))
 }
 
+pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
+    const CU_STREAM_PER_THREAD: usize = 2;
+    stream.cu_stream().addr() == CU_STREAM_PER_THREAD
+}
+
 /// One GPU and one stream on it. Clones share the stream.
 #[derive(Debug, Clone)]
 pub struct Gpu {
@@ -102,6 +107,17 @@ impl Gpu {
     /// Makes this GPU current on the calling thread, as other CUDA libraries expect.
     pub fn make_current(&self) -> Result<()> {
         Ok(self.stream.context().bind_to_thread()?)
+    }
+
+    /// Like [`Self::make_current`], and refuses a capture that is no [`crate::Recording`]'s. That one
+    /// would not keep alive what the work uses.
+    pub fn prepare_to_queue(&self) -> Result<()> {
+        crate::keep_alive::prepare_to_queue(&self.stream)
+    }
+
+    /// Whether its stream is CUDA's per-thread one, which orders nothing between threads.
+    pub fn is_per_thread(&self) -> bool {
+        is_per_thread(&self.stream)
     }
 
     /// Waits for the stream. A kernel's fault is reported here, not at its launch.

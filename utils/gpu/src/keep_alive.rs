@@ -1,12 +1,19 @@
 //! Keeps what recorded work refers to alive for as long as the recording.
 
+use std::ffi::{c_uint, c_void};
+use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use cudarc::driver::{CudaStream, sys};
+
+use crate::{Driver, Error, Result};
+
 pub(crate) type Kept = Mutex<Vec<Box<dyn Send>>>;
 
-/// Any thread may queue on a stream that is being captured, so this is not per thread.
-static CAPTURES: Mutex<Vec<Weak<Kept>>> = Mutex::new(Vec::new());
+/// Any thread may queue on a stream that is being captured, so this is not per thread. Each
+/// has the driver's number for it.
+static CAPTURES: Mutex<Vec<(u64, Weak<Kept>)>> = Mutex::new(Vec::new());
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
 /// Gives a clone of `thing` to each [`crate::Recording`] that is being captured now.
@@ -15,19 +22,52 @@ static OPEN: AtomicUsize = AtomicUsize::new(0);
 /// taken earlier.
 pub fn keep_for_recording<T: Clone + Send + 'static>(thing: &T) {
     if OPEN.load(Ordering::SeqCst) > 0 {
-        for kept in lock(&CAPTURES).iter().filter_map(Weak::upgrade) {
+        for kept in lock(&CAPTURES).iter().filter_map(|(_, kept)| kept.upgrade()) {
             lock(&kept).push(Box::new(thing.clone()));
         }
     }
+}
+
+pub(crate) fn prepare_to_queue(stream: &CudaStream) -> Result<()> {
+    stream.context().bind_to_thread()?;
+    let is_capturing =
+        stream.capture_status()? != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let capture = is_capturing.then(|| capture_number(stream)).transpose()?;
+    match capture.is_none_or(|number| lock(&CAPTURES).iter().any(|(ours, _)| *ours == number)) {
+        true => Ok(()),
+        false => Err(Error::Invalid(
+            "this capture could outlive the memory and kernels that it records: capture with gpu::Recording, or execute on raw pointers".into(),
+        )),
+    }
+}
+
+/// The driver's number for the capture that a stream is in. cudarc binds a call that only new drivers have.
+pub(crate) fn capture_number(stream: &CudaStream) -> Result<u64> {
+    type Unused = *mut c_void;
+    type Info = unsafe extern "C" fn(
+        sys::CUstream,
+        *mut c_uint,
+        *mut u64,
+        Unused,
+        Unused,
+        Unused,
+    ) -> c_uint;
+    let (name, mut status, mut number) = ("cuStreamGetCaptureInfo_v2", 0, 0);
+    // SAFETY: this is the function's C signature, and its last three results are optional.
+    let code = unsafe {
+        let info = Driver::load()?.function::<Info>(name)?;
+        info(stream.cu_stream(), &mut status, &mut number, null_mut(), null_mut(), null_mut())
+    };
+    if code == 0 { Ok(number) } else { Err(Error::Cuda { code, name: format!("{name} failed") }) }
 }
 
 /// Collects all that is used, for as long as it lives.
 pub(crate) struct Collector(pub Arc<Kept>);
 
 impl Collector {
-    pub fn start() -> Self {
+    pub fn start(capture: u64) -> Self {
         let kept = Arc::<Kept>::default();
-        lock(&CAPTURES).push(Arc::downgrade(&kept));
+        lock(&CAPTURES).push((capture, Arc::downgrade(&kept)));
         OPEN.fetch_add(1, Ordering::SeqCst);
         Collector(kept)
     }
@@ -36,7 +76,7 @@ impl Collector {
 impl Drop for Collector {
     fn drop(&mut self) {
         OPEN.fetch_sub(1, Ordering::SeqCst);
-        lock(&CAPTURES).retain(|other| other.as_ptr() != Arc::as_ptr(&self.0));
+        lock(&CAPTURES).retain(|(_, other)| other.as_ptr() != Arc::as_ptr(&self.0));
     }
 }
 
@@ -51,7 +91,7 @@ mod tests {
     #[test]
     fn only_what_a_capture_uses_lives_as_long_as_it() {
         let (inside, outside) = (Arc::new(()), Arc::new(()));
-        let collector = Collector::start();
+        let collector = Collector::start(1);
         keep_for_recording(&inside);
         let kept = collector.0.clone();
         drop(collector);

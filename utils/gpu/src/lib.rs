@@ -16,6 +16,7 @@
 //! ```
 
 mod buffer;
+mod checks;
 mod device;
 mod driver;
 mod error;
@@ -27,6 +28,7 @@ mod recording;
 mod timer;
 
 pub use buffer::Buffer;
+pub use checks::{require_room, require_separate};
 pub use cudarc;
 pub use device::{DeviceInfo, Gpu};
 pub use driver::Driver;

@@ -2,20 +2,36 @@ use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use cudarc::driver::{CudaGraph, sys};
 
-use crate::keep_alive::{Collector, Kept};
+use crate::keep_alive::{Collector, Kept, capture_number};
 use crate::{Driver, Error, Gpu, Result};
 
 /// Work captured as a CUDA graph. One launch replays all of it, with no gaps between kernels.
 ///
 /// It borrows the closure that it captured, and holds the buffers and kernels that the closure used.
+/// One from [`Self::capture_owned`] borrows nothing, and so can be stored and sent to another thread.
 pub struct Recording<'work> {
     graph: CudaGraph,
-    _used: Arc<Kept>,
+    used: Arc<Kept>,
     work: PhantomData<&'work ()>,
+}
+
+// SAFETY: a CUDA graph belongs to no thread, and the borrowed closure is never called again.
+unsafe impl Send for Recording<'_> {}
+
+impl Recording<'static> {
+    /// Captures one call of `work`, and keeps `work` with all that it owns.
+    pub fn capture_owned<E: From<Error>>(
+        gpu: &Gpu,
+        work: impl Fn() -> Result<(), E> + Send + 'static,
+    ) -> Result<Self, E> {
+        let Recording { graph, used, .. } = Recording::capture(gpu, 1, &work)?;
+        used.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(work));
+        Ok(Recording { graph, used, work: PhantomData })
+    }
 }
 
 impl<'work> Recording<'work> {
@@ -25,11 +41,11 @@ impl<'work> Recording<'work> {
         repeats: usize,
         work: &'work dyn Fn() -> Result<(), E>,
     ) -> Result<Self, E> {
-        let used = Collector::start();
         let capture = Capture::begin(gpu)?;
+        let used = Collector::start(capture_number(gpu.stream())?);
         (0..repeats).try_for_each(|_| work())?;
         let graph = capture.end()?.ok_or_else(|| Error::Invalid("nothing was captured".into()))?;
-        Ok(Recording { graph, _used: used.0.clone(), work: PhantomData })
+        Ok(Recording { graph, used: used.0.clone(), work: PhantomData })
     }
 
     /// Queues the captured work.

@@ -68,3 +68,41 @@ fn on_gpu_a_recording_outlives_the_buffers_dropped_in_it() {
     recording.replay().unwrap();
     assert!(holds_only(&copy, 7));
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_capture_that_is_not_ours_gets_no_buffer() {
+    use gpu::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+    let gpu = open();
+    let [a, b] = [1, 2].map(|byte| gpu.upload(&[byte]).unwrap());
+    gpu.stream().begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    for refused in [a.fill(3), a.copy_from(&b)] {
+        assert!(refused.unwrap_err().to_string().contains("could outlive"));
+    }
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    gpu.stream().end_capture(flags).unwrap();
+    assert!(holds_only(&a, 1));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_buffer_of_the_per_thread_stream_is_not_freed_under_another_thread() {
+    let gpu = Gpu::from_stream(open().stream().context().per_thread_stream()).unwrap();
+    let [source, copy] = [7, 0].map(|byte| gpu.upload(&vec![byte; BYTES]).unwrap());
+    let (queued, freed) = (std::sync::Barrier::new(2), std::sync::Barrier::new(2));
+    let theirs = source.clone();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..500).for_each(|_| copy.copy_from(&theirs).unwrap());
+            drop(theirs);
+            queued.wait();
+            freed.wait();
+            gpu.synchronize().unwrap();
+        });
+        queued.wait();
+        drop(source);
+        let _reused = reuse_freed_memory(&gpu);
+        freed.wait();
+    });
+    assert!(holds_only(&copy, 7));
+}

@@ -1,6 +1,6 @@
 //! Attention's graphs. The lessons explain them.
 
-use cudnn::{Attention, Cudnn, DataType, Dropout, Graph, GraphBuilder, Layout, Tensor, TensorSpec};
+use cudnn::{Attention, DataType, Dropout, Graph, GraphBuilder, Layout, Tensor, TensorSpec};
 
 use super::problem::{Attend, Mask};
 use crate::ops::family::Pass;
@@ -44,7 +44,6 @@ impl Attend {
             Dropout { probability: self.dropout, state, shows_mask: true }
         });
         options.saves_statistics = self.op == Pass::Backward;
-        options.cudnn = Cudnn::current().map(|cudnn| cudnn.version());
         options
     }
 

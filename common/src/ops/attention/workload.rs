@@ -15,11 +15,25 @@ use crate::ops::workload::{DeviceFormula, Precision, Scale, Work, Workload};
 /// What `kept` holds until a run writes it.
 const UNDRAWN: f64 = -1.0;
 
+/// ALiBi's slopes fall evenly to 2⁻⁸ over a power of two of heads. Any further heads take every other
+/// slope of twice as many.
+fn alibi_slopes(heads: u64) -> Vec<f64> {
+    let whole = 1u64 << heads.ilog2();
+    let steps = (1..=whole).map(|head| 2 * head).chain((1..).step_by(2)).take(heads as usize);
+    steps.map(|step| f64::from((-4.0 * step as f64 / whole as f64).exp2() as f32)).collect()
+}
+
 impl Attend {
     pub(super) fn accuracy(&self) -> Accuracy {
         // The weights, and in the backward pass their gradients and o too, are rounded on the way.
         let intermediate_error = 1.5 * self.dtype.roundoff();
-        Accuracy { intermediate_error, ..Accuracy::new(self.kv_len, self.dtype, Exactness::Near) }
+        // A whole row shares each of those roundings.
+        let erring_together = self.head_dim;
+        Accuracy {
+            intermediate_error,
+            erring_together,
+            ..Accuracy::new(self.kv_len, self.dtype, Exactness::Near)
+        }
     }
 
     /// The inputs that say where each sequence starts and ends.
@@ -151,12 +165,10 @@ impl Workload for Attend {
             ..Accuracy::new(self.head_dim, self.dtype, exactness)
         };
         let (is_backward, bias) = (self.op == Pass::Backward, self.scores(self.dtype, 1));
-        let slopes = (1..=self.heads)
-            .map(|head| (-8.0 * head as f64 / self.heads as f64).exp2() as f32 as f64);
         let slopes = TensorDef::input(
             "slopes",
             Storage::new(DType::F32, Layout::Nchw, &[1, self.heads, 1, 1]),
-            Draw::Given(slopes.collect()),
+            Draw::Given(alibi_slopes(self.heads)),
             None,
         );
         let kept =
@@ -301,5 +313,23 @@ impl Workload for Attend {
             _ => tensor.storage.elements().saturating_mul(if self.dropout > 0.0 { 2 } else { 1 }),
         });
         values.fold(self.kv_len * 640 * rayon::current_num_threads() as u64, u64::saturating_add)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn alibis_slopes_are_the_papers_for_any_number_of_heads() {
+        let powers = |heads| {
+            alibi_slopes(heads)
+                .iter()
+                .map(|slope| (-slope.log2() * 2.0).round() / 2.0)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(powers(8), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
+        assert_eq!(powers(12)[7..], [8.0, 0.5, 1.5, 2.5, 3.5]);
+        assert_eq!([powers(1), powers(3)].concat(), [8.0, 4.0, 8.0, 2.0]);
     }
 }

@@ -65,7 +65,7 @@ pub fn compare_fastest(lesson: &Lesson, name: &str, problem: &Problem) -> Result
         let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
         let Some(bench) = lesson.bench()? else { return Ok(None) };
         let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
-        let ranking = cudnn::find(bench.handle(), &packs, Sampling::Race)?;
+        let ranking = cudnn::rank(bench.handle(), &packs, Sampling::Race)?;
         bench.time(&bench.winner(&packs, &ranking)?).map(Some)
     })?;
     Ok(micros.flatten())

@@ -3,6 +3,8 @@
 use common::Invalid;
 use common::ops::family::Family;
 use common::worker::Task;
+use cudnn::{GraphBuilder, Version, defects};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -44,7 +46,24 @@ impl Case {
     pub fn json(&self) -> Result<serde_json::Value, Invalid> {
         let mut json = self.task.read()?.0.json();
         (json["name"], json["count"]) = (self.name.as_str().into(), self.count.into());
-        json["recorded_us"] = self.recorded_us.into();
+        (json["recorded_us"], json["defects"]) = (self.recorded_us.into(), self.defects().into());
         Ok(json)
     }
+
+    /// The known defects that it meets on any cuDNN that they were looked for on.
+    pub fn defects(&self) -> Vec<String> {
+        let versions = defects::KNOWN.iter().filter(|defect| defect.reproducer.is_some());
+        let versions = versions.flat_map(|defect| defect.seen).map(|seen| seen.cudnn).unique();
+        let graphs = self.task.read().map(|(workload, _)| workload.graphs());
+        defects_met(&graphs.unwrap_or_default(), &versions.collect_vec())
+    }
+}
+
+/// The ids of the known defects that any of these graphs meets on any of these versions.
+pub fn defects_met(graphs: &[GraphBuilder], versions: &[Version]) -> Vec<String> {
+    let met = graphs
+        .iter()
+        .cartesian_product(versions)
+        .flat_map(|(graph, &cudnn)| defects::met_by(graph, cudnn));
+    met.map(|defect| defect.id.to_owned()).unique().collect()
 }

@@ -27,6 +27,7 @@ pub fn page(
     let layers = step::ranked(results).into_iter().map(|result| {
         let gain = result.gain_over_trace().or(result.gain());
         json!({"label": result.label(), "result": result, "gain": gain, "headline": result.headline(),
+               "defects": result.defect_notes(),
                "traced": result.recorded_us.map(|micros| micros / result.count as f64),
                "now_width": 100.0 * result.weight() / longest, "best_width": 100.0 * least(result) / longest})
     });

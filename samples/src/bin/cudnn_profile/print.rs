@@ -21,12 +21,13 @@ const QUIET: Duration = Duration::from_secs(2);
 const WORTHWHILE: f64 = 1.05;
 
 /// One line of `--list`.
-pub fn listed(Case { task, name, count, recorded_us }: &Case) {
+pub fn listed(case @ Case { task, name, count, recorded_us }: &Case) {
     let family =
         if task.family == "conv" { String::new() } else { format!("--family {} ", task.family) };
     let recorded =
         recorded_us.map_or(String::new(), |micros| format!(", {micros:.1} µs in the trace"));
-    say!("{family}{}  # {name:?} ×{count}{recorded}", task.flags);
+    let defects = case.defects().iter().map(|id| format!(", meets the known defect {id}")).join("");
+    say!("{family}{}  # {name:?} ×{count}{recorded}{defects}", task.flags);
 }
 
 /// Shows a slow problem's plans as they are checked.
@@ -190,6 +191,7 @@ pub fn summary(results: &[CaseResult], is_trace: bool) {
         .iter()
         .filter_map(CaseResult::headline)
         .for_each(|headline| say!("WRONG    {headline}"));
+    results.iter().flat_map(CaseResult::defect_notes).for_each(|note| say!("DEFECT   {note}"));
     for (dtype, roof) in results
         .iter()
         .filter_map(|result| Some((result.section.problem["dtype"].as_str()?, result.roofline?)))

@@ -6,6 +6,7 @@ use common::report::json::{Comparison, Section};
 use common::report::plan_table::short;
 use common::report::status::{Outcome, Status};
 use cudnn::PlanTag;
+use cudnn::defects::{self, Defect};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -49,7 +50,9 @@ pub struct CaseResult {
     pub section: Section,
     /// The GPU's time for all its occurrences, where a trace recorded it.
     pub recorded_us: Option<f64>,
-    /// The heuristics' first choice, be it right or wrong.
+    /// The known defects whose condition it meets on this cuDNN.
+    pub defects: Vec<String>,
+    /// The heuristics' first choice among the plans that the filters accept, be it right or wrong.
     pub first: Option<PlanTag>,
     pub first_is_wrong: bool,
     /// Timed in the same rounds as the best plan's `time_us`.
@@ -87,6 +90,7 @@ impl CaseResult {
             reason: None,
             section: Section { problem: problem.json(), ..Section::default() },
             recorded_us: *recorded_us,
+            defects: Vec::new(),
             first: None,
             first_is_wrong: false,
             first_time_us: None,
@@ -150,6 +154,23 @@ impl CaseResult {
             short(&first.tag),
             if first.outcome == Outcome::Incorrect { "wrong" } else { "one that fails" }
         ))
+    }
+
+    /// What is to be said of each known defect that it meets.
+    pub fn defect_notes(&self) -> Vec<String> {
+        let first = self.section.plans.iter().unique_by(|row| &row.tag.operations);
+        let note = |defect: &Defect| {
+            let blocked = first.clone().find(|row| row.defect.as_deref() == Some(defect.id));
+            let affected = blocked.map_or(String::new(), |row| {
+                format!(" The heuristics' first choice, {}, matches it, so a program that takes that plan is at risk.", short(&row.tag))
+            });
+            let Defect { id, description, remedy, .. } = defect;
+            format!(
+                "{} meets the known defect {id}. {description}{affected} {remedy}",
+                self.label()
+            )
+        };
+        self.defects.iter().filter_map(|id| defects::by_id(id)).map(note).collect()
     }
 
     /// Its name and operation, or its sizes if it has no name.

@@ -21,7 +21,7 @@ use cudnn::{Heuristic, PlanCache, Sampling, Search, Target, VariantPack};
 use itertools::Itertools;
 
 use crate::args::{Args, ReferenceOn};
-use crate::case::Case;
+use crate::case::{self, Case};
 use crate::result::{CaseResult, Roofline};
 use crate::screen::{self, Execute, Screen};
 use crate::{advise, tune};
@@ -110,7 +110,9 @@ impl Worker<'_> {
         let (workload, sheet) = (&*lesson.checker.workload, &lesson.sheet);
         limits::require_on_device(workload, self.target)?;
         let mut graphs = workload.graphs();
-        let graph = graphs.pop().context("the problem has no graph")?.build(self.target)?;
+        result.defects = case::defects_met(&graphs, &[self.target.cudnn().version()]);
+        let graph = graphs.pop().context("the problem has no graph")?;
+        let graph = lesson.filter().build_graph(&graph, self.target)?;
         if self.target.handle().is_none() {
             result.engines = graph.engines()?.iter().map(plan_table::engine_json).collect();
         }
@@ -168,7 +170,7 @@ impl Worker<'_> {
             contenders.iter().filter(|pack| pack.plan().tag() == first.plan().tag()).cloned();
         let finalists =
             rival.chain([best]).unique_by(|pack| pack.plan().tag().clone()).collect_vec();
-        let ranking = cudnn::find(bench.handle(), &finalists, Sampling::Race)?;
+        let ranking = cudnn::rank(bench.handle(), &finalists, Sampling::Race)?;
         let (best, micros) = (bench.winner(&finalists, &ranking)?, ranking[0].micros);
         bench::choose(&bench, best.plan(), &[&leading[..], std::slice::from_ref(&best)].concat())?;
         sheet.section(|section| section.time_us = Some(micros));

@@ -98,7 +98,8 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
                 (format!("--health --soak {}ms", soak?.as_millis()), Sharing::Alone, soak?)
             }
         };
-        let task = Task::new(&name, STRESS, &format!("--family {family} {how} {flags}"));
+        let task =
+            Task::new(&name, STRESS, &format!("--family {family} {how} {flags} --avoid-defects"));
         Some(Task { sharing, least, length, ..task })
     };
     let cases = FAMILIES.iter().flat_map(|family| {

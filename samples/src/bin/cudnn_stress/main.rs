@@ -38,23 +38,17 @@ fn main() -> ExitCode {
             args.family.is_none_or(|named| named.len() == 1),
             "--family all needs --hunt"
         );
-        let flags = Flags::from_arg_matches(matches)?;
+        let flags = Flags::from_arg_matches(matches)?.seeing_defects();
         let errata =
             args.write_errata.as_ref().map(|file| ErrataFile::open(file, &flags)).transpose()?;
         let mut graphs = workload.graphs();
         if args.unfused {
             graphs = graphs.iter().flat_map(|graph| graph.split(DataType::F32)).collect();
         }
-        let only = args.engine.as_ref().map(|name| engine(name, &graphs)).transpose()?;
-        let scope = Scope {
-            only,
-            compile_limit: args.compile_limit,
-            avoids_compiling: flags.avoid_compiling,
-            until: None,
-        };
         Ok(Request {
             workload,
-            body: Box::new(move |lesson| strain(&args, &scope, &graphs, errata, lesson)),
+            flags,
+            body: Box::new(move |lesson| strain(&args, &graphs, errata, lesson)),
             neighbours: Box::new(
                 neighbours.into_iter().map(|other| (other.clone(), other.graphs())),
             ),
@@ -62,8 +56,9 @@ fn main() -> ExitCode {
     })
 }
 
-fn engine(name: &str, graphs: &[GraphBuilder]) -> Result<Engine, Invalid> {
-    let tags = graphs.iter().map(GraphBuilder::tag).collect_vec();
+fn engine(name: &str, graphs: &[GraphBuilder], lesson: &Lesson) -> Result<Engine> {
+    let built = graphs.iter().map(|graph| lesson.filter().build_graph(graph, lesson.target()));
+    let tags: Vec<_> = built.map_ok(|graph| graph.tag().to_owned()).try_collect()?;
     let (operations, index) =
         name.trim().rsplit_once("_eng").unwrap_or((&tags[tags.len() - 1], name.trim()));
     let found =
@@ -74,16 +69,21 @@ fn engine(name: &str, graphs: &[GraphBuilder]) -> Result<Engine, Invalid> {
             tags.join("_eng or ")
         ))
     };
-    found.map(|(tag, index)| Engine { operations: tag.clone(), index }).ok_or_else(expected)
+    Ok(found.map(|(tag, index)| Engine { operations: tag.clone(), index }).ok_or_else(expected)?)
 }
 
 fn strain(
     args: &Args,
-    scope: &Scope,
     graphs: &[GraphBuilder],
     errata: Option<ErrataFile>,
     lesson: &Lesson,
 ) -> Result<()> {
+    let scope = &Scope {
+        only: args.engine.as_ref().map(|name| engine(name, graphs, lesson)).transpose()?,
+        compile_limit: args.compile_limit,
+        avoids_compiling: lesson.flags().avoid_compiling,
+        until: None,
+    };
     let result = match args.first || args.soak.is_some() {
         true => soak::run_first(graphs, args, lesson),
         false => sweep::sweep(graphs, scope, lesson, &Watch::default())

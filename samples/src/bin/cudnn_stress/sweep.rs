@@ -97,7 +97,7 @@ pub fn sweep(
 }
 
 fn plan(graph: &GraphBuilder, scope: &Scope, lesson: &Lesson, watch: &Watch) -> Result<Vec<Plan>> {
-    let (graph, filter) = (graph.build(lesson.target())?, lesson.filter());
+    let (graph, filter) = (lesson.filter().build_graph(graph, lesson.target())?, lesson.filter());
     let mut configs = graph.heuristics(&Heuristic::ALL)?;
     if let Some(engine) = &scope.only {
         if engine.operations != graph.tag() {

@@ -1,5 +1,7 @@
 //! Checking the memory of one call, and turning it into a kernel's arguments.
 
+use std::ops::Range;
+
 use gpu::{Argument, Buffer, Error, Gpu, Lent, Result};
 
 use super::memory::{Filter, Packed, PackedGradients, Rows, States};
@@ -13,7 +15,7 @@ const MOST: u64 = i32::MAX as u64 - (1 << 16);
 pub struct Call<'gpu> {
     gpu: &'gpu Gpu,
     layer: Layer,
-    uses: Vec<(&'static str, Buffer, bool)>,
+    uses: Vec<(&'static str, Range<u64>, bool)>,
     /// The bytes to which every piece of channels is aligned.
     alignment: u64,
 }
@@ -91,7 +93,7 @@ impl<'gpu> Call<'gpu> {
 
     /// The kernel that suits the memory so far, none of which may overlap what is written.
     pub fn variant(&self, kind: Kind, strides: [u64; 3]) -> Result<Variant> {
-        Buffer::require_separate(&self.uses)?;
+        gpu::require_separate(&self.uses)?;
         Ok(Variant { layer: self.layer, kind, strides, alignment: self.alignment })
     }
 
@@ -126,9 +128,8 @@ impl<'gpu> Call<'gpu> {
     ) -> Result<Buffer> {
         // SAFETY: it is used only within the call that the memory was lent to.
         let buffer = unsafe { memory.buffer(name, self.gpu, is_written) }?;
-        buffer.require(name, self.gpu, elements.saturating_mul(size), size)?;
-        let used = buffer.slice(0..(elements * size) as usize)?;
-        self.uses.push((name, used.clone(), is_written));
-        Ok(used)
+        let used = buffer.require(name, self.gpu, elements.saturating_mul(size), size)?;
+        self.uses.push((name, used, is_written));
+        buffer.slice(0..(elements * size) as usize)
     }
 }

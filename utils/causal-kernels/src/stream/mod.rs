@@ -33,7 +33,7 @@ mod variant;
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
-use causal_conv::Gradients;
+use cudnn::causal::Gradients;
 use gpu::{Argument, Gpu, Kernel, Launch, Module, Nvrtc, Result};
 
 use self::call::Call;
@@ -150,7 +150,7 @@ impl Streaming {
 
     /// Queues a decode step: `tokens` consecutive rows of x for each of `entries`, whose states move on.
     ///
-    /// An entry whose slot is out of range is padding. Neither a state nor its rows of y are touched.
+    /// An entry whose slot is out of range is padding. It touches no state, and its rows of y are zeros.
     pub fn step(
         &self,
         filter: &Filter,

@@ -1,6 +1,6 @@
 //! Which kernel serves a call, and how its work is cut into blocks.
 
-use causal_conv::{Activation, Conv1d, Element, Layout, Sizes};
+use cudnn::causal::{Activation, Conv1d, Element, Layout, Sizes};
 use gpu::{Error, Launch, Result, Source};
 
 use crate::cut::{Cut, Machine};

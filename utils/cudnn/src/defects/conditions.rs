@@ -1,6 +1,8 @@
 //! What the known defects ask of a graph or a plan.
 
-use crate::{GraphBuilder, KnobType, PlanTag, TensorInfo};
+use itertools::izip;
+
+use crate::{Attention, GraphBuilder, KnobType, Layout, PlanTag, TensorInfo, TensorSpec};
 
 pub(super) fn is_padded_unevenly(graph: &GraphBuilder) -> bool {
     graph.padding().is_some_and(|[before, after]| before != after)
@@ -39,7 +41,7 @@ pub(super) fn broadcasts_over_batch(graph: &GraphBuilder) -> bool {
 }
 
 /// What the graph's first matmul multiplies.
-pub(super) fn operands(graph: &GraphBuilder) -> Option<[&TensorInfo; 2]> {
+fn operands(graph: &GraphBuilder) -> Option<[&TensorInfo; 2]> {
     graph.inputs_of("Matmul", "")?.first_chunk().copied()
 }
 
@@ -54,13 +56,80 @@ pub(super) fn has_odd_rows(graph: &GraphBuilder) -> bool {
     })
 }
 
-/// The numbers of queries and keys, if this is a pattern of attention's with so many products.
-pub(super) fn scores(graph: &GraphBuilder, products: usize) -> Option<[u64; 2]> {
-    let [q, k] = operands(graph)?;
-    let sizes = [*q.spec.dims().get(2)?, *k.spec.dims().get(3)?];
-    (graph.tag().matches("Matmul").count() == products).then_some(sizes)
+/// One pass of attention in a graph.
+pub(super) struct Attending<'graph> {
+    pub q: &'graph TensorInfo,
+    pub queries: u64,
+    pub keys: u64,
+    pub options: &'graph Attention,
+    pub has_lengths: bool,
+    is_backward: bool,
+    /// q, k, v and o, and their gradients.
+    heads: Vec<&'graph TensorInfo>,
+    statistics: Option<&'graph TensorInfo>,
 }
 
-pub(super) fn backward_scores(graph: &GraphBuilder) -> Option<[u64; 2]> {
-    scores(graph, 5)
+pub(super) fn in_attention(graph: &GraphBuilder, holds: impl Fn(&Attending) -> bool) -> bool {
+    graph.attentions.iter().any(|call| {
+        let (results, [queries, keys]) =
+            (&graph.tensors()[call.results.clone()], graph.longest(call));
+        let mut heads = call.qkv.map(|tensor| graph.info(tensor)).to_vec();
+        let statistics = match call.saved.map(|saved| saved.map(|tensor| graph.info(tensor))) {
+            Some([o, statistics, d_o]) => {
+                heads.extend([o, d_o].into_iter().chain(&results[..3]));
+                Some(statistics)
+            }
+            None => {
+                heads.push(&results[0]);
+                results.get(1).filter(|_| call.options.saves_statistics)
+            }
+        };
+        let (options, has_lengths, is_backward) =
+            (&call.options, call.has_lengths(), call.saved.is_some());
+        holds(&Attending {
+            q: heads[0],
+            queries,
+            keys,
+            options,
+            has_lengths,
+            is_backward,
+            heads,
+            statistics,
+        })
+    })
+}
+
+pub(super) fn in_forward(graph: &GraphBuilder, holds: impl Fn(&Attending) -> bool) -> bool {
+    in_attention(graph, |call| !call.is_backward && holds(call))
+}
+
+pub(super) fn in_backward(graph: &GraphBuilder, holds: impl Fn(&Attending) -> bool) -> bool {
+    in_attention(graph, |call| call.is_backward && holds(call))
+}
+
+pub(super) fn state_full_lengths(graph: &mut GraphBuilder) {
+    for call in graph.attentions.iter_mut().filter(|call| call.saved.is_some()) {
+        call.states_full_lengths = call.options.lengths.is_none();
+    }
+}
+
+/// A ragged tensor's offsets stand in for its first stride.
+pub(super) fn has_unaligned_strides(call: &Attending) -> bool {
+    call.heads.iter().any(|tensor| {
+        let spec = &tensor.spec;
+        let mut axes = spec.dims().iter().zip(spec.strides()).skip(tensor.is_ragged().into());
+        axes.any(|(&size, &stride)| {
+            size > 1 && stride > 1 && !stride.wrapping_mul(spec.dtype().bytes()).is_multiple_of(16)
+        })
+    })
+}
+
+pub(super) fn has_loose_statistics(call: &Attending) -> bool {
+    call.statistics.filter(|tensor| !tensor.is_ragged()).is_some_and(
+        |TensorInfo { spec, .. }| {
+            let packed = TensorSpec::new(spec.dtype(), spec.dims(), Layout::ChannelsFirst);
+            izip!(spec.dims(), spec.strides(), packed.strides())
+                .any(|(&size, a, b)| size > 1 && a != b)
+        },
+    )
 }

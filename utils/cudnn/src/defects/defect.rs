@@ -1,10 +1,18 @@
 //! What is recorded of a defect, and how a plan is matched against it.
 
 use std::fmt;
+use std::ops::Range;
+use std::sync::LazyLock;
 
 use itertools::Itertools;
 
 use crate::{GraphBuilder, PlanTag, Version};
+
+/// The ids and versions that `CUDNN_HIDE_DEFECTS` names. It tests what happens where they are unknown.
+static HIDDEN: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let list = std::env::var("CUDNN_HIDE_DEFECTS").unwrap_or_default();
+    list.split(',').map(|word| word.trim().to_owned()).collect()
+});
 
 /// How a defect shows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,6 +28,20 @@ pub enum Symptom {
     Hang,
     /// The process dies, or a kernel's fault takes its GPU context.
     Crash,
+}
+
+/// How a defect is kept away, besides leaving out the engines that it was seen on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Guard {
+    /// Where it has not been looked for, each plan is tried once on the GPU.
+    Trial,
+    /// There, every engine that compiles at run time is left out.
+    CompiledEngines,
+    /// There, every engine is left out.
+    AllEngines,
+    /// No engine is left out. Everywhere, each execution first waits for the work ahead of it.
+    Fence,
 }
 
 /// Where a defect was reproduced.
@@ -46,15 +68,22 @@ pub struct Defect {
     pub description: &'static str,
     /// How to stay clear of it, other than by leaving out its engines.
     pub remedy: &'static str,
-    /// Where it was reproduced.
+    /// Where it was reproduced. One that others have reported may have no such place.
     pub seen: &'static [Sighting],
     /// The smallest problem that shows it, as flags of `cudnn_stress`. One that would hang, or
     /// show only by chance, is not given.
     pub reproducer: Option<&'static str>,
-    pub(super) condition: fn(&GraphBuilder, &PlanTag) -> bool,
+    /// The cuDNNs that may have it, as [`Version`] numbers them.
+    pub versions: Range<u32>,
+    /// What keeps it away.
+    pub guard: Guard,
+    pub(super) condition: fn(&GraphBuilder) -> bool,
+    pub(super) knobs: fn(&PlanTag) -> bool,
+    /// Makes a graph that computes the same, and no longer meets the condition, where there is one.
+    pub(super) rewrite: Option<fn(&mut GraphBuilder)>,
 }
 
-/// A plan that meets a defect's condition, on one of its engines.
+/// A plan that meets a defect's condition, on an engine that has the defect or may have it.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Match {
@@ -62,8 +91,8 @@ pub struct Match {
     pub defect: &'static Defect,
     /// Whether it was reproduced on this cuDNN and architecture. If not, it may or may not be there.
     pub is_seen: bool,
-    cudnn: Version,
-    arch: u32,
+    pub(super) failed_trial: bool,
+    pub(super) place: (Version, u32),
 }
 
 impl Defect {
@@ -81,32 +110,51 @@ impl Defect {
         places.join(", ")
     }
 
+    pub(super) fn is_met_by(&self, graph: &GraphBuilder, cudnn: Version) -> bool {
+        let is_hidden = HIDDEN.iter().any(|word| word == self.id);
+        self.versions.contains(&cudnn.0) && !is_hidden && (self.condition)(graph)
+    }
+
+    pub(super) fn is_seen_at(&self, place: (Version, u32)) -> bool {
+        self.sightings().any(|seen| (seen.cudnn, seen.arch) == place)
+    }
+
+    /// Matches a plan of a graph that meets the condition.
     pub(super) fn matches(
         &'static self,
-        graph: &GraphBuilder,
         tag: &PlanTag,
-        cudnn: Version,
-        arch: u32,
+        is_compiled: impl Fn() -> bool,
+        place: (Version, u32),
     ) -> Option<Match> {
-        let mut on_engine = self.seen.iter().filter(|seen| seen.engines.contains(&tag.engine));
-        let has_engine = on_engine.clone().next().is_some();
-        let is_seen = on_engine.any(|seen| (seen.cudnn, seen.arch) == (cudnn, arch));
-        (has_engine && (self.condition)(graph, tag)).then_some(Match {
-            defect: self,
-            is_seen,
-            cudnn,
-            arch,
-        })
+        let on_engine = self.sightings().filter(|seen| seen.engines.contains(&tag.engine));
+        let places = on_engine.map(|seen| (seen.cudnn, seen.arch)).collect_vec();
+        let may_be_renumbered = || match self.guard {
+            _ if self.is_seen_at(place) => false,
+            Guard::Trial => false,
+            Guard::CompiledEngines => is_compiled(),
+            Guard::AllEngines | Guard::Fence => true,
+        };
+        let found =
+            Match { defect: self, is_seen: places.contains(&place), failed_trial: false, place };
+        ((self.knobs)(tag) && (!places.is_empty() || may_be_renumbered())).then_some(found)
+    }
+
+    fn sightings(&self) -> impl Iterator<Item = &Sighting> {
+        self.seen.iter().filter(|seen| !HIDDEN.contains(&seen.cudnn.to_string()))
     }
 }
 
 impl fmt::Display for Match {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Match { defect, cudnn, arch, .. } = self;
-        write!(f, "the known defect {}, seen with {}", defect.id, defect.places())?;
-        match self.is_seen {
-            true => Ok(()),
-            false => write!(f, ", and neither seen nor ruled out with {cudnn} on sm_{arch}"),
+        let Match { defect, place: (cudnn, arch), .. } = self;
+        write!(f, "the known defect {}", defect.id)?;
+        if !defect.seen.is_empty() {
+            write!(f, ", seen with {}", defect.places())?;
+        }
+        match (self.is_seen || defect.seen.is_empty(), self.failed_trial) {
+            (_, true) => write!(f, ", whose trial it failed with {cudnn} on sm_{arch}"),
+            (true, _) => Ok(()),
+            (false, _) => write!(f, ", and neither seen nor ruled out with {cudnn} on sm_{arch}"),
         }
     }
 }

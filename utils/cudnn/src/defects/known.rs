@@ -1,13 +1,27 @@
-//! The list. An entry needs a reproduction on a GPU, and a wrong result a second reference too.
-//! A plan is given the first entry that it matches.
+//! The list. A sighting needs a reproduction on a GPU, and a wrong result a second reference too.
+//! An entry with no sighting says who reports it. A plan is given the first entry that it matches.
 
 use super::conditions::*;
-use super::defect::{Defect, Sighting, Symptom};
-use crate::{ConvMode, DataType, TensorInfo, Version};
+use super::defect::{Defect, Guard, Sighting, Symptom};
+use crate::{ConvMode, DataType, GraphBuilder, Mask, TensorInfo, Version};
 
 const fn hopper(cudnn: u32, engines: &'static [u32]) -> Sighting {
     Sighting { cudnn: Version(cudnn), arch: 90, engines }
 }
+
+const USUAL: Defect = Defect {
+    id: "",
+    symptom: Symptom::Wrong,
+    description: "",
+    remedy: "",
+    seen: &[],
+    reproducer: None,
+    versions: 0..u32::MAX,
+    guard: Guard::Trial,
+    condition: |_| false,
+    knobs: |_| true,
+    rewrite: None,
+};
 
 /// Every known defect.
 pub static KNOWN: &[Defect] = &[
@@ -20,7 +34,8 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pad 1 --stride 2 --dtype f32 --layout nchw",
         ),
-        condition: |graph, tag| tag.operations == "ConvBwdFilter" && is_padded_unevenly(graph),
+        condition: |graph| graph.tag() == "ConvBwdFilter" && is_padded_unevenly(graph),
+        ..USUAL
     },
     Defect {
         id: "dgrad-uneven-padding",
@@ -31,7 +46,8 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--op dgrad --input 16,16,17,39 --filter 32,4,2,2 --post-pad 1 --dtype f32 --layout nhwc",
         ),
-        condition: |graph, tag| tag.operations == "ConvBwdData" && is_padded_unevenly(graph),
+        condition: |graph| graph.tag() == "ConvBwdData" && is_padded_unevenly(graph),
+        ..USUAL
     },
     Defect {
         id: "wgrad-long-stride",
@@ -42,7 +58,8 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--op wgrad --input 1,8,32,32 --filter 8,8,1,1 --stride 9 --dtype f16 --layout nhwc --engine 70",
         ),
-        condition: |graph, tag| tag.operations == "ConvBwdFilter" && longest_stride(graph) > 8,
+        condition: |graph| graph.tag() == "ConvBwdFilter" && longest_stride(graph) > 8,
+        ..USUAL
     },
     Defect {
         id: "dgrad-flipped-stride-gaps",
@@ -53,11 +70,12 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--op dgrad --input 1,1,1,3 --filter 1,1,1,1 --pad 0,2 --stride 3 --mode convolution --dtype f16 --layout nhwc",
         ),
-        condition: |graph, tag| {
+        condition: |graph| {
             let is_flipped =
                 graph.geometry().is_some_and(|conv| conv.mode == ConvMode::Convolution);
-            tag.operations == "ConvBwdData" && is_flipped && skips_samples(graph)
+            graph.tag() == "ConvBwdData" && is_flipped && skips_samples(graph)
         },
+        ..USUAL
     },
     Defect {
         id: "dgrad-last-group-unwritten",
@@ -66,7 +84,8 @@ pub static KNOWN: &[Defect] = &[
         remedy: "Add a group of zeros.",
         seen: &[hopper(91400, &[22, 46]), hopper(91900, &[22, 40, 46])],
         reproducer: Some("--op dgrad --input 1,99,1 --filter 132,3,1 --dtype bf16 --layout nhwc"),
-        condition: |graph, tag| tag.operations == "ConvBwdData" && has_odd_groups(graph),
+        condition: |graph| graph.tag() == "ConvBwdData" && has_odd_groups(graph),
+        ..USUAL
     },
     Defect {
         id: "wgrad-odd-groups-overruns",
@@ -75,7 +94,8 @@ pub static KNOWN: &[Defect] = &[
         remedy: "Add a group of zeros.",
         seen: &[hopper(91900, &[9])],
         reproducer: Some("--op wgrad --input 1,12,1 --filter 12,4,1 --dtype f16 --layout nhwc"),
-        condition: |graph, tag| tag.operations == "ConvBwdFilter" && has_odd_groups(graph),
+        condition: |graph| graph.tag() == "ConvBwdFilter" && has_odd_groups(graph),
+        ..USUAL
     },
     Defect {
         id: "dgrad-winograd-wide-padding",
@@ -86,13 +106,14 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--op dgrad --input 1,1,26,5 --filter 1,1,5,5 --pad 6,0 --dtype bf16 --layout nchw --seed 12",
         ),
-        condition: |graph, tag| {
+        condition: |graph| {
             let is_5x5 =
                 graph.first_convolution().is_some_and(|[_, w, _]| w.spec.dims()[2..] == [5, 5]);
             let is_wide =
                 graph.padding().is_some_and(|[before, _]| before.iter().any(|&pad| pad > 4));
-            tag.operations == "ConvBwdData" && is_5x5 && is_wide
+            graph.tag() == "ConvBwdData" && is_5x5 && is_wide
         },
+        ..USUAL
     },
     Defect {
         id: "fprop-last-pixels-unwritten",
@@ -103,7 +124,9 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--input 97,1,257,673 --filter 1,1,1,1 --dtype f32 --layout nchw --engine 71 --compile-limit 1",
         ),
-        condition: |graph, tag| tag.operations == "ConvFwd" && loses_pixels_in_f32(graph),
+        condition: |graph| graph.tag() == "ConvFwd" && loses_pixels_in_f32(graph),
+        guard: Guard::CompiledEngines,
+        ..USUAL
     },
     Defect {
         id: "wgrad-ranking-crashes",
@@ -111,8 +134,7 @@ pub static KNOWN: &[Defect] = &[
         description: "Heuristic B crashes on a GPU when it ranks a weight gradient whose filter fits only because an axis has more padding at its end than at its start.",
         remedy: "Ask heuristic A instead. `Graph::heuristics` does that.",
         seen: &[hopper(91400, &[]), hopper(91900, &[])],
-        reproducer: None,
-        condition: |_, _| false,
+        ..USUAL
     },
     Defect {
         id: "dgrad-split-sum-hangs",
@@ -120,8 +142,10 @@ pub static KNOWN: &[Defect] = &[
         description: "A run-time compiled data gradient builds and then never ends when the knob SPLIT_K_SLC splits its sum.",
         remedy: "Leave that knob unset, as the heuristics and the profiler's tuner do.",
         seen: &[hopper(91900, &[77])],
-        reproducer: None,
-        condition: |_, tag| tag.operations == "ConvBwdData" && splits_its_sum(tag),
+        condition: |graph| graph.tag() == "ConvBwdData",
+        knobs: splits_its_sum,
+        guard: Guard::CompiledEngines,
+        ..USUAL
     },
     Defect {
         id: "wgrad-split-sum-hangs",
@@ -129,19 +153,23 @@ pub static KNOWN: &[Defect] = &[
         description: "A run-time compiled weight gradient builds and then never ends when the knob SPLIT_K_SLC splits its sum.",
         remedy: "Leave that knob unset, as the heuristics and the profiler's tuner do.",
         seen: &[hopper(91900, &[69])],
-        reproducer: None,
-        condition: |_, tag| tag.operations == "ConvBwdFilter" && splits_its_sum(tag),
+        condition: |graph| graph.tag() == "ConvBwdFilter",
+        knobs: splits_its_sum,
+        guard: Guard::CompiledEngines,
+        ..USUAL
     },
     Defect {
         id: "pointwise-batch-unwritten",
         symptom: Symptom::Wrong,
         description: "A graph of pointwise operations alone, on three axes with a broadcast bias, writes only its first batch entry.",
-        remedy: "Fuse the operations into the product before them, or fold the batch into the rows.",
+        remedy: "Fuse the operations into the product before them, or fold the batch into the rows. `GraphBuilder::build` folds it where that is exact.",
         seen: &[hopper(91400, &[1]), hopper(91900, &[1])],
         reproducer: Some(
             "--family matmul --batch 2 --m 8 --n 8 --k 8 --epilogue bias --dtype f32 --unfused",
         ),
-        condition: |graph, _| graph.is_pointwise() && broadcasts_over_batch(graph),
+        condition: |graph| graph.is_pointwise() && broadcasts_over_batch(graph),
+        rewrite: Some(GraphBuilder::fold_batch),
+        ..USUAL
     },
     Defect {
         id: "matmul-int8-odd-rows",
@@ -152,16 +180,19 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--family matmul --batch 1 --m 16 --n 16 --k 33 --dtype f16 --weights i8 --transpose both --engine 7 --compile-limit 3",
         ),
-        condition: |graph, tag| tag.operations.contains("IDENTITY_Matmul") && has_odd_rows(graph),
+        condition: |graph| graph.tag().contains("IDENTITY_Matmul") && has_odd_rows(graph),
+        guard: Guard::AllEngines,
+        ..USUAL
     },
     Defect {
         id: "matmul-epilogue-early",
         symptom: Symptom::NaN,
         description: "On a busy GPU, a matmul with int8 weights and a SwiGLU epilogue can read the other product before the plan just ahead of it has written that.",
-        remedy: "Wait for the stream between the two plans.",
+        remedy: "Queue a small memset between the two plans. Executing a plan does that.",
         seen: &[hopper(91400, &[4]), hopper(91900, &[4])],
-        reproducer: None,
-        condition: |_, tag| tag.operations == "IDENTITY_Matmul_SWISH_FWD_MUL",
+        condition: |graph| graph.tag().contains("IDENTITY_Matmul_"),
+        guard: Guard::Fence,
+        ..USUAL
     },
     Defect {
         id: "instance-norm-dscale",
@@ -170,16 +201,20 @@ pub static KNOWN: &[Defect] = &[
         remedy: "Lay the tensors out channels first, where the heuristics put a sound engine ahead of this one.",
         seen: &[hopper(91400, &[0]), hopper(91900, &[0])],
         reproducer: Some("--family norm --kind instance --input 8,64,28,28 --layout nhwc"),
-        condition: |graph, _| graph.inputs_of("NormBwd", "INSTANCE_NORM").is_some(),
+        condition: |graph| graph.inputs_of("NormBwd", "INSTANCE_NORM").is_some(),
+        ..USUAL
     },
     Defect {
         id: "layer-norm-backward-early",
         symptom: Symptom::NaN,
         description: "On a busy GPU, a layer norm's backward pass can start before the forward pass just ahead of it has written some rows' statistics.",
-        remedy: "Queue other work between the two passes, as a real model does.",
+        remedy: "Queue a small memset between the two passes. Executing a plan does that.",
         seen: &[hopper(91400, &[5])],
-        reproducer: None,
-        condition: |graph, _| graph.inputs_of("NormBwd", "LAYER_NORM").is_some(),
+        condition: |graph| {
+            ["LAYER_NORM", "RMS_NORM"].iter().any(|kind| graph.inputs_of("NormBwd", kind).is_some())
+        },
+        guard: Guard::Fence,
+        ..USUAL
     },
     Defect {
         id: "pooling-bf16-overruns",
@@ -190,10 +225,11 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--family pooling --kind max --input 1,1,1,1 --window 1 --dtype bf16 --op forward",
         ),
-        condition: |graph, _| {
+        condition: |graph| {
             let is_bf16 = |inputs: Vec<&TensorInfo>| inputs[0].spec.dtype() == DataType::Bf16;
             graph.tensors().len() == 2 && graph.inputs_of("ResampleFwd", "").is_some_and(is_bf16)
         },
+        ..USUAL
     },
     Defect {
         id: "pooling-backward-wants-x",
@@ -204,7 +240,8 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--family pooling --kind avg --input 1,1,1,1 --window 2 --stride 1,2 --pad 1 --op backward",
         ),
-        condition: |graph, _| graph.inputs_of("ResampleBwd", "Average").is_some(),
+        condition: |graph| graph.inputs_of("ResampleBwd", "Average").is_some(),
+        ..USUAL
     },
     Defect {
         id: "attention-ragged-wide-heads",
@@ -215,24 +252,28 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--family attention --op backward --batch 1 --heads 1 --head-dim 136 --lengths 40 --ragged",
         ),
-        condition: |graph, _| {
-            let is_wide = |q: &TensorInfo| q.is_ragged() && q.spec.dims().last() > Some(&128);
-            backward_scores(graph).is_some() && operands(graph).is_some_and(|[q, _]| is_wide(q))
+        condition: |graph| {
+            in_backward(graph, |call| call.q.is_ragged() && call.q.spec.dims()[3] > 128)
         },
+        versions: 0..91900,
+        ..USUAL
     },
     Defect {
         id: "attention-one-query-dropout-faults",
         symptom: Symptom::Crash,
         description: "Attention's forward pass can write outside its shared memory when it has one query, more than 256 keys and dropout. That ends the process's use of the GPU.",
-        remedy: "Take the next engine in the list, or pad the queries to more than one.",
+        remedy: "Pad the queries to more than one, or decode without dropout.",
         seen: &[hopper(91400, &[1]), hopper(91900, &[1])],
         reproducer: Some(
             "--family attention --op forward --batch 1 --heads 1 --seq-len 1 --kv-len 257 --head-dim 8 --dropout 0.25",
         ),
-        condition: |graph, tag| {
-            let is_decoding = |[queries, keys]: [u64; 2]| queries == 1 && keys > 256;
-            tag.operations.contains("Rng") && scores(graph, 2).is_some_and(is_decoding)
+        condition: |graph| {
+            in_forward(graph, |call| {
+                call.queries == 1 && call.keys > 256 && call.options.dropout.is_some()
+            })
         },
+        guard: Guard::AllEngines,
+        ..USUAL
     },
     Defect {
         id: "attention-dq-nan",
@@ -241,7 +282,8 @@ pub static KNOWN: &[Defect] = &[
         remedy: "Pad the keys to a multiple of 128, and give their true lengths.",
         seen: &[hopper(91400, &[1, 2]), hopper(91900, &[6])],
         reproducer: Some("--family attention --op backward --batch 1 --heads 1 --seq-len 704"),
-        condition: |graph, _| backward_scores(graph).is_some_and(|[_, keys]| keys % 128 == 64),
+        condition: |graph| in_backward(graph, |call| call.keys % 128 == 64),
+        ..USUAL
     },
     Defect {
         id: "attention-one-query-nan",
@@ -252,21 +294,119 @@ pub static KNOWN: &[Defect] = &[
         reproducer: Some(
             "--family attention --op backward --batch 1 --heads 2 --seq-len 1 --kv-len 128",
         ),
-        condition: |graph, _| backward_scores(graph).is_some_and(|[queries, _]| queries == 1),
+        condition: |graph| in_backward(graph, |call| call.queries == 1),
+        ..USUAL
     },
     Defect {
         id: "attention-last-keys-nan",
         symptom: Symptom::NaN,
         description: "Attention's dQ is NaN when the number of keys is no multiple of 128, no lengths are given, and all of a query's scores are far below zero.",
-        remedy: "Pad the keys to a multiple of 128, and give their true lengths.",
+        remedy: "Give the lengths, even if they are the full ones. `GraphBuilder::build` does that.",
         seen: &[hopper(91400, &[1, 2])],
         reproducer: Some(
             "--family attention --op backward --batch 1 --heads 1 --seq-len 8 --kv-len 49",
         ),
-        condition: |graph, tag| {
-            let has_lengths = tag.operations.contains("CMP_LT_CMP_LT");
-            !has_lengths && backward_scores(graph).is_some_and(|[_, keys]| keys % 128 != 0)
+        condition: |graph| in_backward(graph, |call| !call.has_lengths && call.keys % 128 != 0),
+        versions: 0..91900,
+        rewrite: Some(state_full_lengths),
+        ..USUAL
+    },
+    Defect {
+        id: "attention-unaligned-strides",
+        symptom: Symptom::Wrong,
+        description: "Attention is wrong when a stride of q, k, v, o or a gradient is no multiple of 16 bytes. NVIDIA's frontend refuses such a graph.",
+        remedy: "Copy the tensor into memory whose rows are a multiple of 16 bytes apart.",
+        condition: |graph| in_attention(graph, has_unaligned_strides),
+        guard: Guard::AllEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-backward-loose-statistics",
+        symptom: Symptom::Wrong,
+        description: "Attention's backward pass reads its statistics as if they were packed, whatever their strides. NVIDIA's frontend refuses such a graph.",
+        remedy: "Pack the statistics as (B, H, S, 1), or use cuDNN 9.26.",
+        condition: |graph| in_backward(graph, has_loose_statistics),
+        versions: 0..92600,
+        guard: Guard::AllEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-forward-loose-statistics",
+        symptom: Symptom::Wrong,
+        description: "NVIDIA's frontend refuses a forward pass of attention whose statistics are not packed.",
+        remedy: "Pack the statistics as (B, H, S, 1), or use cuDNN 9.12.",
+        condition: |graph| in_forward(graph, has_loose_statistics),
+        versions: 0..91200,
+        guard: Guard::AllEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-window-without-mask",
+        symptom: Symptom::Wrong,
+        description: "NVIDIA's frontend refuses attention with a window that is not causal, over more than 1,024 keys.",
+        remedy: "Use any other version of cuDNN, or add a causal mask.",
+        condition: |graph| {
+            in_attention(graph, |call| {
+                call.options.window.is_some() && call.options.mask == Mask::None && call.keys > 1024
+            })
         },
+        versions: 91400..91401,
+        guard: Guard::AllEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-withdrawn",
+        symptom: Symptom::Wrong,
+        description: "NVIDIA's frontend refuses all attention in f16 or bf16.",
+        remedy: "Use cuDNN 9.10.2 or later.",
+        condition: |graph| in_attention(graph, |call| call.q.spec.dtype().bytes() == 2),
+        versions: 91000..91002,
+        guard: Guard::AllEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-backward-sums-not-cleared",
+        symptom: Symptom::Wrong,
+        description: "Attention's backward pass adds to `dq_sums` without clearing it first. NVIDIA's frontend clears it before each run.",
+        remedy: "Use cuDNN 9.6 or later.",
+        condition: |graph| in_backward(graph, |_| true),
+        versions: 0..90600,
+        guard: Guard::AllEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-backward-one-padding-mask",
+        symptom: Symptom::Wrong,
+        description: "Attention's backward pass with lengths needs a second padding mask, which NVIDIA's frontend adds.",
+        remedy: "Use cuDNN 9.10.2 or later.",
+        condition: |graph| in_backward(graph, |call| call.has_lengths),
+        versions: 0..91000,
+        guard: Guard::AllEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-dropout-withdrawn",
+        symptom: Symptom::Wrong,
+        description: "PyTorch refuses attention with dropout.",
+        remedy: "Use cuDNN 9.14 or later.",
+        condition: |graph| in_attention(graph, |call| call.options.dropout.is_some()),
+        versions: 91101..91400,
+        guard: Guard::AllEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-dropout-sixteenths",
+        symptom: Symptom::Wrong,
+        description: "Some of attention's kernels can drop only a whole number of sixteenths, as PyTorch reports.",
+        remedy: "Choose a probability that is a multiple of 1/16.",
+        condition: |graph| {
+            in_forward(graph, |call| {
+                call.options
+                    .dropout
+                    .is_some_and(|dropout| (dropout.probability * 16.0).fract() != 0.0)
+            })
+        },
+        ..USUAL
     },
     Defect {
         id: "matmul-ranking-crashes",
@@ -274,7 +414,6 @@ pub static KNOWN: &[Defect] = &[
         description: "Heuristics A and B divide by zero when they rank a matmul's engines for a device profile.",
         remedy: "Before cuDNN 9.19, ask only for the fallback list. `Graph::heuristics` does that.",
         seen: &[hopper(91002, &[])],
-        reproducer: None,
-        condition: |_, _| false,
+        ..USUAL
     },
 ];

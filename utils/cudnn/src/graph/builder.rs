@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use itertools::Itertools;
 use sha2::{Digest, Sha256};
 
+use super::attention::{ANY_VERSION, Call};
 use super::node::{Inferred, Node, Operation};
 use super::tensor::{Stored, Tensor, TensorInfo, TensorRole};
 use crate::error::require;
@@ -14,12 +15,12 @@ use crate::{DataType, Error, Layout, Result, TensorSpec};
 /// No step fails on its own: the first mistake is kept, and [`Self::build`] returns it.
 #[derive(Debug, Clone)]
 pub struct GraphBuilder {
-    id: u64,
+    pub(super) id: u64,
     pub(super) tensors: Vec<TensorInfo>,
     pub(super) nodes: Vec<Node>,
+    pub(crate) attentions: Vec<Call>,
     pub(super) dynamic_shapes: bool,
     pub(crate) mistake: Option<Error>,
-    pub(super) may_be_unread: Vec<Tensor>,
 }
 
 impl GraphBuilder {
@@ -29,9 +30,9 @@ impl GraphBuilder {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             tensors: Vec::new(),
             nodes: Vec::new(),
+            attentions: Vec::new(),
             dynamic_shapes: false,
             mistake: None,
-            may_be_unread: Vec::new(),
         }
     }
 
@@ -40,26 +41,19 @@ impl GraphBuilder {
         self.input(name, spec, TensorRole::Input)
     }
 
-    /// Adds an f32 input that is passed by value, for operations on tensors of `rank` dimensions.
+    /// Adds an input that is passed by value, for operations on tensors of `rank` dimensions.
+    ///
+    /// It is f32, unless [`Self::with_type`] makes it f64, i32 or i64 before it is used.
     pub fn scalar(&mut self, name: &str, rank: usize) -> Tensor {
-        self.scalar_as(name, rank, DataType::F32)
+        let spec = TensorSpec::new(DataType::F32, &vec![1; rank.min(9)], Layout::ChannelsFirst);
+        self.input(name, spec.with_alignment(4), TensorRole::Scalar)
     }
 
-    /// Like [`Self::scalar`], in f32, f64, i32 or i64. [`crate::Plan::bind_values`] takes its value.
-    pub fn scalar_as(&mut self, name: &str, rank: usize, dtype: DataType) -> Tensor {
-        if !matches!(dtype, DataType::F32 | DataType::F64 | DataType::I32 | DataType::I64) {
-            let mistake = format!("{name} is {dtype:?}, and a scalar is F32, F64, I32 or I64");
-            self.mistake.get_or_insert(Error::Invalid(mistake));
-        }
-        let spec = TensorSpec::new(dtype, &vec![1; rank.min(9)], Layout::ChannelsFirst);
-        self.input(name, spec.with_alignment(dtype.bytes()), TensorRole::Scalar)
-    }
-
-    /// Like [`Self::scalar_as`], with a value that never changes, and so is never bound.
+    /// A scalar with a value that never changes, and so is never bound.
     pub fn constant(&mut self, value: f64, rank: usize, dtype: DataType) -> Tensor {
-        let tensor = self.scalar_as(&format!("constant#{}", self.tensors.len()), rank, dtype);
-        self.tensors[tensor.uid as usize - 1].constant = Some(value);
-        tensor
+        let tensor = self.scalar(&format!("constant#{}", self.tensors.len()), rank);
+        self.tensors[tensor.place()].constant = Some(value);
+        self.with_type(tensor, dtype)
     }
 
     pub(super) fn constant_like(&mut self, other: Tensor, value: f64, dtype: DataType) -> Tensor {
@@ -105,13 +99,23 @@ impl GraphBuilder {
         self
     }
 
-    /// Sets a result's type, whether it stays virtual or becomes an output.
-    pub fn with_type(&mut self, result: Tensor, dtype: DataType) -> Tensor {
-        self.change_result(result, |tensor| {
-            tensor.spec = tensor.spec.clone().with_dtype(dtype);
-            tensor.stored.dtype = dtype;
+    /// Sets the type of a scalar, or of a result whether it stays virtual or becomes an output.
+    pub fn with_type(&mut self, tensor: Tensor, dtype: DataType) -> Tensor {
+        let changed = self.index(tensor).and_then(|index| {
+            let TensorInfo { name, spec, role, stored, .. } = &mut self.tensors[index];
+            if *role == TensorRole::Scalar {
+                use DataType::{F32, F64, I32, I64};
+                let is_number = matches!(dtype, F32 | F64 | I32 | I64);
+                require!(is_number, "{name} is {dtype:?}, and a scalar is F32, F64, I32 or I64");
+                *spec = spec.clone().with_alignment(dtype.bytes());
+            } else {
+                require!(*role == TensorRole::Virtual, "{name} already has memory");
+            }
+            (*spec, stored.dtype) = (spec.clone().with_dtype(dtype), dtype);
             Ok(())
-        })
+        });
+        self.keep_mistake(changed);
+        tensor
     }
 
     /// Sets a result's strides, in place of the packed ones that were inferred.
@@ -128,7 +132,10 @@ impl GraphBuilder {
         let found = self.index(result).and_then(|index| {
             let node = self.nodes.iter_mut().find(|node| node.outputs.contains(&index));
             let name = &self.tensors[index].name;
-            node.ok_or_else(|| Error::Invalid(format!("{name} is no result")))?.math = Some(math);
+            node.ok_or_else(|| {
+                Error::Invalid(format!("{name} has no operation with a choice of type"))
+            })?
+            .math = Some(math);
             Ok(())
         });
         self.keep_mistake(found);
@@ -146,6 +153,11 @@ impl GraphBuilder {
         Ok(&self.tensors[self.index(tensor)?].spec)
     }
 
+    /// A tensor that is known to be this graph's.
+    pub(crate) fn info(&self, tensor: Tensor) -> &TensorInfo {
+        &self.tensors[tensor.place()]
+    }
+
     /// Every tensor so far, in the order of creation.
     pub fn tensors(&self) -> &[TensorInfo] {
         &self.tensors
@@ -156,25 +168,41 @@ impl GraphBuilder {
         if let Some(mistake) = &self.mistake {
             return Err(mistake.clone());
         }
-        require!(!self.nodes.is_empty(), "the graph has no operation");
+        require!(self.nodes.len() + self.attentions.len() > 0, "the graph has no operation");
         if let Some(name) = self.tensors.iter().map(|tensor| &tensor.name).duplicates().next() {
             return Err(Error::Invalid(format!("two tensors are named {name}")));
         }
         for (index, TensorInfo { name, spec, role, .. }) in self.tensors.iter().enumerate() {
             spec.validate(name)?;
-            let is_read = self.nodes.iter().any(|node| node.reads().contains(&index))
-                || self.tensors.iter().any(|tensor| tensor.offsets == Some(index))
-                || self.may_be_unread.iter().any(|tensor| tensor.uid == index as i64 + 1);
+            let is_operand = |call: &Call| call.operands().iter().any(|t| t.place() == index);
+            let is_read = self.is_read(index)
+                || self.attentions.iter().any(is_operand)
+                || self.tensors.iter().any(|tensor| tensor.offsets == Some(index));
             require!(
                 is_read || *role == TensorRole::Output,
                 "{name} is never read and is no output"
             );
+        }
+        // Attention tells cuDNN of k, and in the backward pass of v, with their axes exchanged.
+        for call in &self.attentions {
+            for &tensor in &call.qkv[1..if call.saved.is_some() { 3 } else { 2 }] {
+                let name = &self.info(tensor).name;
+                require!(!self.is_read(tensor.place()), "{name} must be an input of its own");
+            }
         }
         Ok(())
     }
 
     /// A digest of every tensor and operation. It ignores names, and is the same in every process.
     pub fn key(&self) -> String {
+        self.lower(ANY_VERSION).graph.digest()
+    }
+
+    pub(super) fn is_read(&self, index: usize) -> bool {
+        self.nodes.iter().any(|node| node.reads().contains(&index))
+    }
+
+    pub(super) fn digest(&self) -> String {
         let tensors = self.tensors.iter().map(TensorInfo::key);
         let text = tensors.chain(self.nodes.iter().map(Node::key)).join("\n");
         hex::encode(&Sha256::digest(format!("{text}\ndynamic={}", self.dynamic_shapes))[..16])
@@ -248,7 +276,7 @@ impl GraphBuilder {
     }
 
     pub(super) fn index(&self, tensor: Tensor) -> Result<usize> {
-        let index = tensor.uid as usize - 1;
+        let index = tensor.place();
         let is_ours = tensor.graph == self.id && index < self.tensors.len();
         require!(is_ours, "tensor {} belongs to another graph", tensor.uid);
         Ok(index)

@@ -4,20 +4,31 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::attention::ANY_VERSION;
 use super::builder::GraphBuilder;
-use super::tensor::{Tensor, TensorId, TensorInfo, TensorRole};
+use super::lower::Lowered;
+use super::tensor::{Tensor, TensorId, TensorInfo};
+use crate::defects::{Defect, conditions_met, rewritten};
 use crate::descriptor::{Descriptor, attr, kind};
-use crate::{DataType, Error, Result, Target, TensorSpec, Version};
+use crate::slots::Slots;
+use crate::{DataType, Error, Handle, Result, Target, TensorSpec, Version};
 
-/// A graph that cuDNN has accepted for one target. It names no kernel and holds no memory.
+/// A graph that cuDNN has accepted for one target. It names no kernel and holds none of your memory.
 #[derive(Debug, Clone)]
-pub struct Graph(Arc<Lowered>);
+pub struct Graph {
+    shared: Arc<Shared>,
+    /// Whether its plans are handed out and run even where they meet a known defect.
+    pub(crate) allows_defects: bool,
+}
 
 #[derive(Debug)]
-struct Lowered {
+struct Shared {
     // Before `target`, so that it is destroyed while its handle still exists.
     descriptor: Arc<Descriptor>,
     source: GraphBuilder,
+    lowered: Lowered,
+    slots: Slots,
+    defects: Vec<&'static Defect>,
     target: Target,
     tag: String,
     key: String,
@@ -25,18 +36,25 @@ struct Lowered {
 
 impl GraphBuilder {
     /// Validates the graph and hands it to cuDNN.
+    ///
+    /// Where it would meet a [known defect](crate::defects) that an equal graph avoids, cuDNN is given that one.
     pub fn build(&self, target: &Target) -> Result<Graph> {
+        let cudnn = target.cudnn().version();
+        self.build_as(&rewritten(self, cudnn), cudnn, target)
+    }
+
+    /// Builds `form`, which is this graph or an equal one, from the operations that suit `version`.
+    pub(crate) fn build_as(&self, form: &Self, version: Version, target: &Target) -> Result<Graph> {
         self.validate()?;
-        let (cudnn, tag) = (target.cudnn(), self.tag());
-        let mut tensors = Vec::new();
-        for tensor in &self.tensors {
+        let (cudnn, lowered) = (target.cudnn(), form.lower(version));
+        let graph = &lowered.graph;
+        graph.mistake.clone().map_or(Ok(()), Err)?;
+        let (mut tensors, tag) = (Vec::new(), graph.tag());
+        for tensor in &graph.tensors {
             tensors.push(tensor.lower(cudnn, &tensors)?);
         }
-        let operations: Vec<_> = self
-            .nodes
-            .iter()
-            .map(|node| node.lower(cudnn, &self.tensors, &tensors))
-            .try_collect()?;
+        let operations = graph.nodes.iter().map(|node| node.lower(cudnn, &graph.tensors, &tensors));
+        let operations: Vec<_> = operations.try_collect()?;
 
         let mut descriptor = Descriptor::new(cudnn, kind!(OPERATIONGRAPH), &tag)?
             .link(attr!(OPERATIONGRAPH_OPS), &operations.iter().collect_vec())?;
@@ -47,8 +65,17 @@ impl GraphBuilder {
         let descriptor = target.locked(|| {
             target.attach(descriptor, Some(attr!(OPERATIONGRAPH_HANDLE)), None)?.finalize()
         })?;
-        let (source, target, key) = (self.clone(), target.clone(), self.key());
-        Ok(Graph(Arc::new(Lowered { descriptor, source, target, tag, key })))
+        let shared = Shared {
+            descriptor,
+            source: self.clone(),
+            slots: Slots::new(&graph.tensors, &lowered.tokens, target)?,
+            defects: conditions_met(form, cudnn.version()),
+            target: target.clone(),
+            tag,
+            key: graph.digest(),
+            lowered,
+        };
+        Ok(Graph { shared: Arc::new(shared), allows_defects: false })
     }
 }
 
@@ -71,93 +98,100 @@ impl Graph {
         graph
     }
 
-    /// The same graph, not yet built, with each tensor of type `from` changed to `to`.
-    pub fn retyped(&self, from: DataType, to: DataType) -> GraphBuilder {
-        let mut graph = self.0.source.clone();
-        for tensor in &mut graph.tensors {
-            if tensor.spec.dtype() == from {
-                tensor.spec = tensor.spec.clone().with_dtype(to);
-            }
-            if tensor.stored.dtype == from {
-                tensor.stored.dtype = to;
-            }
-        }
-        graph
-    }
-
     /// What it was built for.
     pub fn target(&self) -> &Target {
-        &self.0.target
+        &self.shared.target
     }
 
-    /// Its operations in order, such as `ConvFwd_ADD_RELU_FWD`.
+    /// The operations that cuDNN was given, in order, such as `ConvFwd_ADD_RELU_FWD`.
     pub fn tag(&self) -> &str {
-        &self.0.tag
+        &self.shared.tag
     }
 
-    /// See [`GraphBuilder::key`].
+    /// Like [`GraphBuilder::key`], for the tensors and operations that cuDNN was given.
     pub fn key(&self) -> &str {
-        &self.0.key
+        &self.shared.key
     }
 
-    /// Every tensor, in the order of creation.
+    /// Every tensor that was described, in the order of creation.
     pub fn tensors(&self) -> &[TensorInfo] {
-        &self.0.source.tensors
+        self.source().tensors()
     }
 
     /// The tensors that execution needs a buffer or a value for.
     pub fn bound_tensors(&self) -> impl Iterator<Item = &TensorInfo> {
-        let has_memory = |tensor: &&TensorInfo| tensor.role != TensorRole::Virtual;
-        self.tensors()
-            .iter()
-            .filter(has_memory)
-            .filter(|tensor| tensor.overwrites.is_none() && tensor.constant.is_none())
+        self.source().bound_tensors()
     }
 
     /// Whether an operation reads this tensor. An output that is read may be just scratch memory.
     pub fn reads(&self, tensor: &TensorInfo) -> bool {
-        self.0.source.nodes.iter().any(|node| node.reads().contains(&(tensor.uid as usize - 1)))
+        let Lowered { graph, tokens } = &self.shared.lowered;
+        tokens.get(tensor.uid as usize - 1).is_some_and(|token| graph.is_read(token.place()))
     }
 
     /// Whether execution writes to this tensor's buffer.
     pub fn writes(&self, tensor: &TensorInfo) -> bool {
-        tensor.role == TensorRole::Output
-            || self.tensors().iter().any(|other| other.overwrites == Some(tensor.uid))
+        self.source().writes(tensor)
+    }
+
+    /// Whether this tensor holds lengths, offsets or a page table: see [`crate::Binding`].
+    pub fn steers(&self, tensor: &TensorInfo) -> bool {
+        !self.source().steering(tensor.uid).is_empty()
     }
 
     /// Finds a tensor by token, uid or name.
     pub fn tensor<'name>(&self, id: impl Into<TensorId<'name>>) -> Result<&TensorInfo> {
-        let id = id.into();
-        let found = match id {
-            TensorId::Tensor(tensor) => self.tensors().get(self.0.source.index(tensor)?),
-            TensorId::Uid(uid) => self.tensors().iter().find(|tensor| tensor.uid == uid),
-            TensorId::Name(name) => self.tensors().iter().find(|tensor| tensor.name == name),
-        };
-        found.ok_or_else(|| Error::Invalid(format!("the graph has no tensor with {id:?}")))
+        self.source().find(id.into())
     }
 
     /// The x, w and y of its first convolution.
     pub fn convolution(&self) -> Option<[&TensorInfo; 3]> {
-        self.0.source.first_convolution()
+        self.source().first_convolution()
     }
 
     /// Whether it sums products of f32 operands, which tensor cores would round to TF32.
     pub fn multiplies_f32(&self) -> bool {
-        let products = self.0.source.nodes.iter().filter(|node| node.operation.multiplies());
-        let mut operands = products.flat_map(|node| node.reads());
-        operands.any(|index| self.tensors()[index].stored.dtype == DataType::F32)
+        self.source().factors().any(|factor| factor.stored.dtype == DataType::F32)
     }
 
     /// The backend descriptor, valid while this graph lives.
     pub fn as_raw(&self) -> cudnn_sys::cudnnBackendDescriptor_t {
-        self.0.descriptor.raw()
+        self.descriptor().raw()
+    }
+
+    /// This graph, or the same one as it was described, if `fits` holds only of that. A stored plan
+    /// may be of any form that cuDNN could have been given.
+    pub(crate) fn in_form(&self, fits: impl Fn(&Graph) -> bool) -> Graph {
+        let (source, target) = (self.source(), self.target());
+        let versions = [target.cudnn().version(), ANY_VERSION].into_iter();
+        let others = versions.filter_map(|version| source.build_as(source, version, target).ok());
+        let found = [self.clone()].into_iter().chain(others).find(fits);
+        found.as_ref().unwrap_or(self).allowing_defects(self.allows_defects)
+    }
+
+    pub(crate) fn allowing_defects(&self, allows_defects: bool) -> Graph {
+        Graph { shared: self.shared.clone(), allows_defects }
+    }
+
+    /// The known defects whose condition it meets.
+    pub(crate) fn defects(&self) -> &[&'static Defect] {
+        &self.shared.defects
+    }
+
+    pub(crate) fn handle(&self) -> Result<&Handle> {
+        let no_gpu = || Error::Invalid("a plan for a device profile cannot execute".into());
+        self.target().handle().ok_or_else(no_gpu)
+    }
+
+    pub(crate) fn slots(&self) -> &Slots {
+        &self.shared.slots
     }
 
     pub(crate) fn source(&self) -> &GraphBuilder {
-        &self.0.source
+        &self.shared.source
     }
 
     pub(crate) fn descriptor(&self) -> &Arc<Descriptor> {
-        &self.0.descriptor
+        &self.shared.descriptor
     }
 }

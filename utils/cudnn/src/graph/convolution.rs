@@ -25,12 +25,12 @@ pub enum ConvMode {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Conv {
     axes: usize,
-    pre_pad: Vec<u64>,
+    pub(super) pre_pad: Vec<u64>,
     post_pad: Vec<u64>,
     pub(crate) stride: Vec<u64>,
-    dilation: Vec<u64>,
+    pub(super) dilation: Vec<u64>,
     pub(crate) mode: ConvMode,
-    alpha: f64,
+    pub(super) alpha: f64,
 }
 
 impl Conv {

@@ -14,9 +14,20 @@ impl GraphBuilder {
     /// `spec` has the longest length, and the buffer must still have its size. Results of
     /// [`Self::attention`] are ragged like their inputs.
     pub fn ragged(&mut self, name: &str, spec: TensorSpec, offsets: Tensor) -> Tensor {
-        let found = self.index(offsets);
+        let found = self.index(offsets).and_then(|index| {
+            let TensorInfo { name: theirs, spec: given, role, .. } = &self.tensors[index];
+            let entries = spec.dims().first().map_or(0, |batch| batch.saturating_add(1));
+            require!(
+                *role == TensorRole::Input
+                    && matches!(given.dtype(), DataType::I32 | DataType::I64)
+                    && given.dims().first() == Some(&entries)
+                    && given.bytes() == entries * given.dtype().bytes(),
+                "{theirs} must be a packed integer input of {entries} offsets, for {name}"
+            );
+            Ok(index)
+        });
         let (tensor, offsets) = (self.tensor(name, spec), self.keep_mistake(found));
-        self.tensors[tensor.uid as usize - 1].offsets = offsets;
+        self.tensors[tensor.place()].offsets = offsets;
         tensor
     }
 
@@ -28,14 +39,14 @@ impl GraphBuilder {
     pub(super) fn model_of(&mut self, tensor: Tensor) -> TensorInfo {
         let found = self.index(tensor);
         let index = self.keep_mistake(found);
-        let index = index.unwrap_or_else(|| self.constant(0.0, 4, DataType::F32).uid as usize - 1);
+        let index = index.unwrap_or_else(|| self.constant(0.0, 4, DataType::F32).place());
         self.tensors[index].clone()
     }
 
     /// Tells cuDNN of an input with its last two axes exchanged, as attention's pattern wants k.
     pub(super) fn describe_transposed(&mut self, input: Tensor) -> Tensor {
         let changed = self.index(input).and_then(|index| {
-            let is_read = self.nodes.iter().any(|node| node.reads().contains(&index));
+            let is_read = self.is_read(index);
             let TensorInfo { name, spec, role, .. } = &mut self.tensors[index];
             require!(*role == TensorRole::Input && !is_read, "{name} must be an input of its own");
             require!(spec.dims().len() == 4 && spec.strides().len() == 4, "{name} needs four axes");

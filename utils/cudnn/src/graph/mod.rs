@@ -4,8 +4,11 @@ mod attention;
 mod builder;
 mod built;
 mod convolution;
+mod fold;
+mod indices;
 mod inspect;
 mod likeness;
+mod lower;
 mod matmul;
 mod node;
 mod norm;
@@ -16,10 +19,12 @@ mod reduction;
 mod reshape;
 mod split;
 mod statistics;
+mod sums;
 mod tensor;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use attention::Call;
 pub use attention::{Attended, Attention, AttentionGradients, Dropout, Mask};
 pub use builder::GraphBuilder;
 pub use built::Graph;

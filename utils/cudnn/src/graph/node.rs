@@ -4,11 +4,15 @@ use std::fmt::Debug;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
+use cudnn_sys::cudnnNanPropagation_t;
 use itertools::Itertools;
 
 use super::tensor::{Stored, TensorInfo};
-use crate::descriptor::{Attribute, Descriptor};
+use crate::descriptor::{Attribute, Descriptor, Named};
 use crate::{Cudnn, DataType, Result, TensorSpec};
+
+pub(super) const PROPAGATE_NAN: Named<cudnnNanPropagation_t> =
+    Named(cudnnNanPropagation_t::CUDNN_PROPAGATE_NAN, "PROPAGATE_NAN");
 
 /// Where a tensor joins an operation. It is named by cuDNN's attribute for it.
 pub(super) type Port = Attribute;

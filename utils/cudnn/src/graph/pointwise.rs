@@ -4,7 +4,7 @@ use cudnn_sys::cudnnPointwiseMode_t as RawMode;
 use itertools::Itertools;
 
 use super::builder::GraphBuilder;
-use super::node::{Inferred, Operation, Port};
+use super::node::{Inferred, Operation, PROPAGATE_NAN, Port};
 use super::tensor::{Tensor, TensorInfo, TensorRole};
 use crate::descriptor::{Attribute, Descriptor, Named, attr, kind};
 use crate::error::require;
@@ -295,11 +295,8 @@ impl Operation for Pointwise {
 
         // What is broadcast says nothing of the result's layout or type, and nor does a condition.
         let values = &inputs[..inputs.len().min(2)];
-        let fullness = |input: &&TensorInfo| {
-            let elements =
-                input.spec.dims().iter().fold(1u64, |all, &size| all.saturating_mul(size));
-            (input.role != TensorRole::Scalar, elements)
-        };
+        let fullness =
+            |input: &&TensorInfo| (input.role != TensorRole::Scalar, input.spec.elements());
         let result = Inferred::from(&values.iter().copied().max_set_by_key(fullness), &dims);
         Ok(vec![match self.describe().1 {
             Shape::Comparison | Shape::Logic(_) => result.typed(DataType::Bool),
@@ -330,6 +327,11 @@ impl Operation for Pointwise {
         let function = Descriptor::new(cudnn, kind!(POINTWISE), mode.1)?
             .set_named(attr!(POINTWISE_MODE), mode)?
             .set_named(attr!(POINTWISE_MATH_PREC), math.raw())?;
+        // Left to itself, a ReLU turns a NaN into its lower clip.
+        let function = match mode.1.starts_with("RELU") {
+            true => function.set_named(attr!(POINTWISE_NAN_PROPAGATION), PROPAGATE_NAN)?,
+            false => function,
+        };
         let operation = Descriptor::new(cudnn, kind!(OPERATION_POINTWISE), mode.1)?;
         let (function, operation) = match *self {
             Pointwise::ScaledAdd { .. } => (function, set_parameters(operation)?),

@@ -3,7 +3,7 @@
 use cudnn_sys::{cudnnPaddingMode_t as Padding, cudnnResampleMode_t as Mode};
 
 use super::builder::GraphBuilder;
-use super::node::{Inferred, Operation, Port};
+use super::node::{Inferred, Operation, PROPAGATE_NAN, Port};
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, Named, attr, kind, signed};
 use crate::error::require;
@@ -73,6 +73,7 @@ impl Pooling {
         Descriptor::new(cudnn, kind!(RESAMPLE), mode.1)?
             .set_named(attr!(RESAMPLE_MODE), mode)?
             .set_named(attr!(RESAMPLE_PADDING_MODE), padding)?
+            .set_named(attr!(RESAMPLE_NAN_PROPAGATION), PROPAGATE_NAN)?
             .set_named(attr!(RESAMPLE_COMP_TYPE), math.raw())?
             .set(attr!(RESAMPLE_SPATIAL_DIMS), &[self.window.len() as i64])?
             .set(attr!(RESAMPLE_WINDOW_DIMS), &signed(&self.window))?

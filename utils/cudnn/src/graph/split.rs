@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use super::attention::ANY_VERSION;
 use super::builder::GraphBuilder;
 use super::node::Node;
 use super::pointwise::Pointwise;
-use super::tensor::{TensorInfo, TensorRole};
+use super::tensor::{Tensor, TensorInfo, TensorRole};
 use crate::{DataType, TensorSpec};
 
 impl GraphBuilder {
@@ -19,11 +20,12 @@ impl GraphBuilder {
     /// truth values or indices. An update gets memory of its own. Only fused engines know
     /// [`Pointwise::ScaledAdd`], so here its factors become the scalars `alpha` and `alpha2`.
     pub fn split(&self, intermediate: DataType) -> Vec<GraphBuilder> {
-        let alone = |node: &Node| match &self.mistake {
-            None => self.alone(node, intermediate),
-            Some(_) => self.clone(),
+        let whole = self.lower(ANY_VERSION).graph;
+        let alone = |node: &Node| match &whole.mistake {
+            None => whole.alone(node, intermediate),
+            Some(_) => whole.clone(),
         };
-        self.nodes.iter().map(alone).collect()
+        whole.nodes.iter().map(alone).collect()
     }
 
     fn alone(&self, node: &Node, intermediate: DataType) -> GraphBuilder {
@@ -39,7 +41,7 @@ impl GraphBuilder {
             let role = if is_scalar { TensorRole::Scalar } else { TensorRole::Input };
             *added.entry(index).or_insert_with(|| {
                 let input = graph.input(&tensor.name, in_memory(tensor), role);
-                graph.tensors[input.uid as usize - 1].constant = tensor.constant;
+                graph.tensors[input.place()].constant = tensor.constant;
                 input
             })
         };
@@ -60,7 +62,7 @@ impl GraphBuilder {
         }
         graph.nodes.push(Node {
             operation,
-            inputs: operands.iter().map(|operand| operand.map(|t| t.uid as usize - 1)).collect(),
+            inputs: operands.iter().map(|operand| operand.map(Tensor::place)).collect(),
             outputs: (first..graph.tensors.len()).collect(),
             math: node.math,
         });

@@ -15,9 +15,14 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// The number that cuDNN knows it by. Uids count from 1 in the order of creation.
+    /// Its number in its graph. Uids count from 1 in the order of creation.
     pub fn uid(self) -> i64 {
         self.uid
+    }
+
+    /// Its place in its graph's list.
+    pub(crate) fn place(self) -> usize {
+        self.uid as usize - 1
     }
 }
 
@@ -26,7 +31,7 @@ impl Tensor {
 pub enum TensorId<'name> {
     /// The token that the builder returned.
     Tensor(Tensor),
-    /// cuDNN's number for it.
+    /// Its number in its graph.
     Uid(i64),
     /// The name that it was given.
     Name(&'name str),
@@ -70,7 +75,7 @@ pub enum TensorRole {
 pub struct TensorInfo {
     /// The caller's name for it, or a generated one.
     pub name: String,
-    /// cuDNN's number for it.
+    /// Its number in its graph.
     pub uid: i64,
     /// Its type, shape and strides, as given or inferred.
     pub spec: TensorSpec,
@@ -81,7 +86,7 @@ pub struct TensorInfo {
     pub(super) stored: Stored,
     /// The index of the tensor that says where each batch entry starts, if it is ragged.
     pub(super) offsets: Option<usize>,
-    /// A scalar's value, if the graph itself holds it.
+    /// The value of every element, if the graph itself holds it.
     pub(crate) constant: Option<f64>,
 }
 

@@ -93,7 +93,7 @@ fn build([version, cuda, newest]: [u32; 3]) -> Build {
 }
 
 /// Loads `graph` alone, and asks it.
-pub(crate) fn identify(folder: &Path) -> Result<Build, InstallError> {
+fn identify(folder: &Path) -> Result<Build, InstallError> {
     let file = graph_file(folder)?;
     refuse_foreign_mappings(folder)?;
     let graph = open_api(&file)?;
@@ -160,14 +160,30 @@ fn open_companion(
     })
 }
 
+/// The folder of the cuDNN that this process has mapped, if it has: because the program links it, or
+/// because a framework has loaded it.
+pub(crate) fn mapped_folder() -> Option<PathBuf> {
+    let files = mapped_libraries();
+    let named = |start: &str| {
+        files.iter().find(|file| {
+            file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start))
+        })
+    };
+    // The front library loads the others only when it is first called.
+    named("libcudnn_graph.").or_else(|| named(FRONT))?.parent().map(Path::to_owned)
+}
+
 /// The loader reuses a library that is already mapped under the same name, whatever its folder.
 fn refuse_foreign_mappings(folder: &Path) -> Result<(), InstallError> {
-    let ours = part(folder, "graph").canonicalize().ok();
-    let is_graph = |file: &PathBuf| {
-        file.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libcudnn_graph."))
+    let holds = |mapped: &PathBuf, file: PathBuf| {
+        file.canonicalize().is_ok_and(|file| file.parent() == Some(mapped))
     };
-    match mapped_libraries().into_iter().filter(is_graph).find(|file| Some(file) != ours.as_ref()) {
-        Some(file) => Err(InstallError::AlreadyOpen(file.with_file_name(""))),
-        None => Ok(()),
+    match mapped_folder() {
+        Some(mapped)
+            if !holds(&mapped, part(folder, "graph")) && !holds(&mapped, folder.join(FRONT)) =>
+        {
+            Err(InstallError::AlreadyOpen(mapped))
+        }
+        _ => Ok(()),
     }
 }

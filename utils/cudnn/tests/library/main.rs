@@ -1,5 +1,7 @@
 //! Real cuDNN, from the library folder in `CUDNN_PATH`: planning on a profile, and executing on a GPU.
 
+mod defects;
+mod embedding;
 mod memory;
 mod operations;
 mod planning;

@@ -81,6 +81,11 @@ fn on_gpu_bad_buffers_are_refused_and_execution_allocates_nothing() {
     pack.execute(&handle).unwrap();
     let before = ALLOCATIONS.get();
     (0..100).for_each(|_| pack.execute(&handle).unwrap());
+    let raw = |buffer: &Buffer| buffer.address() as *mut std::ffi::c_void;
+    let pointers = [("x", raw(&x)), ("w", raw(&w)), ("y", raw(&y))];
+    // SAFETY: the pack has checked the same memory, and keeps it.
+    (0..100)
+        .for_each(|_| unsafe { plan.execute_raw(&handle, &pointers, raw(&workspace)) }.unwrap());
     assert_eq!(ALLOCATIONS.get(), before);
 }
 
@@ -159,4 +164,46 @@ fn on_gpu_raw_pointers_are_bound_and_captured() {
     let work = || pack.execute(&handle);
     Recording::capture(handle.gpu(), 1, &work).unwrap().replay().unwrap();
     assert!(stream.clone_dtoh(&theirs[2]).unwrap() == vec![SUM; Y]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_recording_is_stored_and_replayed_by_a_thread_that_has_nothing_else() {
+    struct Stored(Recording<'static>, Buffer);
+    let record = || {
+        let handle = handle();
+        let ((plan, workspace), ones) = (plan(&handle), |count| upload(&handle, vec![1.0; count]));
+        let y = upload(&handle, vec![f32::NAN; Y]);
+        let pack = plan.bind([(1, ones(X)), (2, ones(W)), (3, y.clone())], &workspace).unwrap();
+        let gpu = handle.gpu().clone();
+        Stored(Recording::capture_owned(&gpu, move || pack.execute(&handle)).unwrap(), y)
+    };
+    let Stored(recording, y) = std::thread::spawn(record).join().unwrap();
+    let _reused = [X, W, X, W].map(|count| upload(&handle(), vec![-7.0; count]));
+    recording.replay().unwrap();
+    assert!(floats(&y) == vec![SUM; Y]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_only_raw_pointers_go_into_a_capture_that_keeps_nothing_alive() {
+    use cudnn::gpu::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+    let handle = handle();
+    let ((plan, workspace), stream) = (plan(&handle), handle.gpu().stream());
+    let buffers = [X, W, Y].map(|count| upload(&handle, vec![1.0; count]));
+    let pack = plan.bind((1..).zip(&buffers), &workspace).unwrap();
+    let raw = |buffer: &Buffer| buffer.address() as *mut std::ffi::c_void;
+    let pointers = [1, 2, 3].map(|uid| (uid, raw(&buffers[uid as usize - 1])));
+
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    assert!(pack.execute(&handle).unwrap_err().to_string().contains("could outlive"));
+    // SAFETY: the pack has checked the same memory, and outlives the graph.
+    let execute = |pointers| unsafe { plan.execute_raw(&handle, pointers, raw(&workspace)) };
+    assert_eq!(execute(&pointers[..2]).unwrap_err().to_string(), "y is not bound");
+    execute(&pointers).unwrap();
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = stream.end_capture(flags).unwrap().unwrap();
+    assert!(floats(&buffers[2]) == vec![1.0; Y]);
+    graph.launch().unwrap();
+    assert!(floats(&buffers[2]) == vec![SUM; Y]);
 }

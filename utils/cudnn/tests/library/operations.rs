@@ -208,7 +208,7 @@ fn assert_close(what: &str, actual: &[f32], expected: impl Fn(usize) -> f64) -> 
 }
 
 /// Binds a, b and these, and executes the first plan. Returns a as it is afterwards.
-fn execute(graph: &Graph, more: Vec<(&str, Value)>) -> Result<Vec<f32>, String> {
+fn execute(graph: &Graph, more: Vec<(&str, Binding)>) -> Result<Vec<f32>, String> {
     let handle = graph.target().handle().unwrap();
     let no_plan = || format!("{}: {}", graph.tag(), graph.refusals().unwrap());
     let plan = first_plan(graph).ok_or_else(no_plan)?;
@@ -216,7 +216,7 @@ fn execute(graph: &Graph, more: Vec<(&str, Value)>) -> Result<Vec<f32>, String> 
     let inputs = [("a", &a), ("b", &b)].into_iter().filter(|(name, _)| graph.tensor(*name).is_ok());
     let values = inputs.map(|(name, buffer)| (name, buffer.into())).chain(more);
     let workspace = handle.gpu().alloc(plan.workspace_bytes() as usize).unwrap();
-    plan.bind_values(values, &workspace)
+    plan.bind(values, &workspace)
         .and_then(|pack| pack.execute(handle))
         .map_err(|e| e.to_string())?;
     Ok(floats(&a))
@@ -242,14 +242,15 @@ fn on_gpu_every_pointwise_mode_computes_its_formula() {
 #[ignore = "needs a GPU"]
 fn on_gpu_an_integer_scalar_and_an_update_in_place() {
     let mut graph = Graph::builder();
-    let steps = graph.scalar_as("steps", 4, DataType::I32);
+    let steps = graph.scalar("steps", 4);
+    graph.with_type(steps, DataType::I32);
     let [a, b] = ["a", "b"].map(|name| graph.tensor(name, spec()));
     let change = graph.pointwise(Mul, &[b, steps]);
     let next = graph.pointwise(Sub, &[a, change]);
     let graph = graph.update(a, next).build(&handle().into()).unwrap();
     let a = execute(&graph, vec![("steps", 3.into())]).unwrap();
     assert_close("a", &a, |at| a_at(at) - 3.0 * b_at(at)).unwrap();
-    assert!(execute(&graph, vec![("steps", 3f32.into())]).unwrap_err().contains("cannot take"));
+    assert!(execute(&graph, vec![("steps", 3f32.into())]).unwrap_err().contains("I32 can hold"));
 }
 
 #[test]
@@ -270,7 +271,7 @@ fn on_gpu_an_output_has_the_strides_that_were_set() {
 }
 
 /// A graph in which t is a 1×1 convolution of a, by a filter that only copies.
-fn after_a_copy(target: &Target, more: impl FnOnce(&mut GraphBuilder, Tensor)) -> (Graph, Value) {
+fn after_a_copy(target: &Target, more: impl FnOnce(&mut GraphBuilder, Tensor)) -> (Graph, Binding) {
     let mut graph = Graph::builder();
     let a = graph.tensor("a", spec());
     let w =

@@ -3,7 +3,7 @@
 use cudnn::errata::{Errata, Rule};
 use cudnn::*;
 
-use crate::support::{graph, handle, library, plans, profile};
+use crate::support::{graph, handle, library, load, plans, profile};
 
 const A: Search = Search::Heuristic(Heuristic::A);
 
@@ -120,9 +120,9 @@ fn a_saved_plan_loads_only_where_it_was_built() {
     let plan = plans(&ours, &PlanFilter::new()).remove(0);
     SavedPlan::of(&plan).unwrap().write(file.path()).unwrap();
     let saved = SavedPlan::read(file.path()).unwrap();
-    assert_eq!(saved.load(&ours).unwrap().workspace_bytes(), plan.workspace_bytes());
+    assert_eq!(load(&saved, &ours).unwrap().workspace_bytes(), plan.workspace_bytes());
     for other in [graph(&profile("GPU"), 9), graph(&profile("another GPU"), 8)] {
-        assert!(matches!(saved.load(&other), Err(Error::Invalid(_))));
+        assert!(matches!(load(&saved, &other), Err(Error::Invalid(_))));
     }
     let text = std::fs::read_to_string(file.path()).unwrap();
     std::fs::write(file.path(), text.replace("28", "29")).unwrap();

@@ -45,3 +45,24 @@ pub fn upload(handle: &Handle, values: impl IntoIterator<Item = f32>) -> gpu::Bu
 pub fn floats(buffer: &gpu::Buffer) -> Vec<f32> {
     buffer.read().unwrap().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
 }
+
+pub fn load(saved: &SavedPlan, graph: &Graph) -> Result<Plan> {
+    // SAFETY: the tests load only plans that they have just saved.
+    unsafe { saved.load(graph) }
+}
+
+/// Values in bf16, cut from their f32.
+pub fn upload_bf16(handle: &Handle, values: impl IntoIterator<Item = f32>) -> gpu::Buffer {
+    let bytes = values.into_iter().flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes());
+    handle.gpu().upload(&bytes.collect::<Vec<_>>()).unwrap()
+}
+
+pub fn bf16s(buffer: &gpu::Buffer) -> Vec<f32> {
+    let widen = |bytes: &[u8; 2]| f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
+    buffer.read().unwrap().as_chunks().0.iter().map(widen).collect()
+}
+
+pub fn workspace(plans: &[Plan]) -> gpu::Buffer {
+    let bytes = plans.iter().map(Plan::workspace_bytes).max().unwrap();
+    plans[0].graph().target().handle().unwrap().gpu().alloc(bytes as usize).unwrap()
+}

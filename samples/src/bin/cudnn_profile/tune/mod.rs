@@ -42,7 +42,7 @@ pub fn listed_plans(graph: &Graph, lesson: &Lesson) -> Result<Vec<Plan>> {
 }
 
 pub fn race(packs: &[VariantPack], bench: &Bench) -> Result<VariantPack> {
-    bench.winner(packs, &cudnn::find(bench.handle(), packs, Sampling::Race)?)
+    bench.winner(packs, &cudnn::rank(bench.handle(), packs, Sampling::Race)?)
 }
 
 /// Returns the fastest plan that is right, and how many plans were timed.

@@ -64,7 +64,8 @@ pub fn main() -> ExitCode {
 
 fn run(tally: &Mutex<Tally>) -> Result<()> {
     let matches = entry::parse(env!("CARGO_BIN_NAME"), Flags::augment_args(Args::command()))?;
-    let (args, flags) = (Args::from_arg_matches(&matches)?, Flags::from_arg_matches(&matches)?);
+    let (args, flags) =
+        (Args::from_arg_matches(&matches)?, Flags::from_arg_matches(&matches)?.seeing_defects());
     worker::serve_if_worker(&flags, |question, target, watch| {
         examine::in_worker(question, args.compile_limit, &flags, target, watch)
     });
@@ -129,18 +130,12 @@ fn run(tally: &Mutex<Tally>) -> Result<()> {
     });
 
     let mut tally = tally.lock().unwrap();
-    let device = if flags.device == Device::Auto {
-        None
-    } else {
-        Some(["--device".into(), flags.device.to_string()])
-    };
-    tally.describe(
-        &[Some(["--seed".into(), flags.seed.to_string()]), device]
-            .into_iter()
-            .flatten()
-            .flatten()
-            .collect_vec(),
-    );
+    let mut needed = vec!["--seed".to_owned(), flags.seed.to_string()];
+    if flags.device != Device::Auto {
+        needed.extend(["--device".into(), flags.device.to_string()]);
+    }
+    needed.extend(flags.avoid_defects.then(|| "--avoid-defects".into()));
+    tally.describe(&needed);
     let has_started = tally.stopped.as_ref().is_none_or(|(status, _)| *status != Status::Invalid);
     errata.lock().unwrap().iter().filter(|_| has_started).try_for_each(ErrataFile::save).and(result)
 }

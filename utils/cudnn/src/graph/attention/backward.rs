@@ -27,7 +27,20 @@ impl GraphBuilder {
         [o, statistics, d_o]: [Tensor; 3],
         options: &Attention,
     ) -> AttentionGradients {
-        self.test_attention([q, k, v], options);
+        let results = self.add_attention([q, k, v], Some([o, statistics, d_o]), options);
+        AttentionGradients {
+            qkv: [0, 1, 2].map(|at| results[at]),
+            bias: options.bias.map(|_| results[3]),
+        }
+    }
+
+    /// dq, dk, dv, the bias's gradient, and the scratch memory.
+    pub(super) fn attention_backward_steps(
+        &mut self,
+        [q, k, v]: [Tensor; 3],
+        [o, statistics, d_o]: [Tensor; 3],
+        options: &Attention,
+    ) -> Vec<Tensor> {
         let [queries, keys] = options.each_length();
         let scale = self.score_scale(q, options);
         let [k_like, v_like] = [k, v].map(|tensor| self.model_of(tensor));
@@ -66,12 +79,14 @@ impl GraphBuilder {
         self.copy_raggedness(k_again, k_transposed);
         let mut dq = self.matmul_within(d_product, k_again, [queries, None, keys]);
         // The engine that does this leaves the bias's gradient unwritten.
-        if !options.deterministic && bias.is_none() {
+        let dq_sums = (!options.deterministic && bias.is_none()).then_some(dq);
+        if let Some(dq_sums) = dq_sums {
             // Each block of keys adds its share here, in any order.
-            self.output_as("dq_sums", dq, F32);
-            dq = self.pointwise(Identity, &[dq]);
+            self.output_as("dq_sums", dq_sums, F32);
+            dq = self.pointwise(Identity, &[dq_sums]);
         }
-        AttentionGradients { qkv: [self.laid_out_like(dq, q), dk, dv], bias }
+        let gradients = [self.laid_out_like(dq, q), dk, dv].into_iter().chain(bias);
+        gradients.chain([row_dots]).chain(dq_sums).collect()
     }
 
     fn times<const N: usize>(&mut self, tensor: Tensor, factors: [Option<Tensor>; N]) -> Tensor {

@@ -21,16 +21,28 @@ pub struct Attended {
 impl GraphBuilder {
     /// softmax(q·kᵀ·scale)·v. The three are inputs of the graph, and k serves nothing else in it.
     pub fn attention(&mut self, [q, k, v]: [Tensor; 3], options: &Attention) -> Attended {
-        self.test_attention([q, k, v], options);
+        let mut results = self.add_attention([q, k, v], None, options).into_iter();
+        let o = results.next().unwrap_or(q);
+        let statistics = options.saves_statistics.then(|| results.next()).flatten();
+        Attended { o, statistics, kept: results.next() }
+    }
+
+    pub(super) fn attention_forward_steps(
+        &mut self,
+        [q, k, v]: [Tensor; 3],
+        options: &Attention,
+        cudnn: Version,
+    ) -> Vec<Tensor> {
         let scale = self.score_scale(q, options);
-        let attended = match options.is_one_operation(self.is_ragged(q)) {
-            true => {
-                let (o, statistics) = self.attention_as_one([q, k, v, scale], options);
-                Attended { o, statistics, kept: None }
-            }
-            false => self.attention_as_pattern([q, k, v, scale], options),
-        };
-        Attended { o: self.laid_out_like(attended.o, q), ..attended }
+        let Attended { o, statistics, kept } =
+            match options.is_one_operation(self.is_ragged(q), cudnn) {
+                true => {
+                    let (o, statistics) = self.attention_as_one([q, k, v, scale], options);
+                    Attended { o, statistics, kept: None }
+                }
+                false => self.attention_as_pattern([q, k, v, scale], options),
+            };
+        [self.laid_out_like(o, q)].into_iter().chain(statistics).chain(kept).collect()
     }
 
     fn attention_as_pattern(
@@ -58,7 +70,6 @@ impl GraphBuilder {
         let logarithm = self.pointwise(Log, &[total]);
         let statistics = self.pointwise(Add, &[greatest, logarithm]);
         let statistics = self.with_type(statistics, DataType::F32);
-        self.may_be_unread.extend((!options.saves_statistics).then_some(statistics));
         let statistics = options.saves_statistics.then_some(statistics);
         let (mut weights, mut kept) = (self.pointwise(Div, &[powers, total]), None);
         if let Some(dropout) = options.dropout {
@@ -74,12 +85,12 @@ impl GraphBuilder {
 
 impl Attention {
     /// The single operation came with 9.13.1, and took lengths and pages from 9.15.
-    fn is_one_operation(&self, is_ragged: bool) -> bool {
+    fn is_one_operation(&self, is_ragged: bool, cudnn: Version) -> bool {
         let changes_scores = self.mask != Mask::None
             || self.window.is_some()
             || self.bias.or(self.slopes).is_some()
             || self.dropout.is_some();
         let since = if self.lengths.is_some() { Version(91500) } else { Version(91301) };
-        !changes_scores && !is_ragged && self.cudnn >= Some(since)
+        !changes_scores && !is_ragged && cudnn >= since
     }
 }

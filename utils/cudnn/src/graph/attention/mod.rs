@@ -2,6 +2,8 @@
 //! it in one kernel that never stores the scores.
 
 mod backward;
+mod call;
+mod describe;
 mod forward;
 mod options;
 mod pages;
@@ -9,5 +11,6 @@ mod scores;
 mod single;
 
 pub use backward::AttentionGradients;
+pub(crate) use call::{ANY_VERSION, Call};
 pub use forward::Attended;
 pub use options::{Attention, Dropout, Mask};

@@ -1,6 +1,5 @@
 //! What attention may do besides softmax(q·kᵀ·scale)·v.
 
-use crate::Version;
 use crate::graph::tensor::Tensor;
 
 /// Which keys a query sees.
@@ -31,7 +30,7 @@ pub struct Dropout {
 ///
 /// With fewer KV heads than H, consecutive heads share one. A query that sees no key gives zeros,
 /// but the results of a sequence of length 0 are left unwritten.
-/// cuDNN trusts the values of lengths and page tables, so wrong ones make it read out of bounds.
+/// Lengths and page tables steer the kernel's addresses, and [`crate::Binding`] says how to bind them.
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct Attention {
@@ -56,6 +55,4 @@ pub struct Attention {
     pub saves_statistics: bool,
     /// Whether the backward pass must be one that can repeat its bits.
     pub deterministic: bool,
-    /// The cuDNN that will run it. Where that has one operation for all this, it replaces the pattern.
-    pub cudnn: Option<Version>,
 }

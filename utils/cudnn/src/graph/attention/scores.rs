@@ -3,7 +3,6 @@
 use super::options::{Attention, Dropout, Mask};
 use crate::DataType::{Bool, F32, I32};
 use crate::Pointwise::{self, *};
-use crate::error::require;
 use crate::graph::builder::GraphBuilder;
 use crate::graph::tensor::Tensor;
 
@@ -11,23 +10,6 @@ impl GraphBuilder {
     /// The sizes of a tensor of attention. After a mistake they are ones.
     pub(super) fn heads(&self, tensor: Tensor) -> [u64; 4] {
         self.spec(tensor).ok().and_then(|spec| spec.dims().try_into().ok()).unwrap_or([1; 4])
-    }
-
-    pub(super) fn test_attention(&mut self, [q, k, v]: [Tensor; 3], options: &Attention) {
-        let test = || {
-            let [q, k, v] = [self.spec(q)?.dims(), self.spec(k)?.dims(), self.spec(v)?.dims()];
-            let fit = [q, k, v].iter().all(|dims| dims.len() == 4)
-                && (q[0] == k[0] || options.pages.is_some())
-                && q[1].checked_rem(k[1]) == Some(0)
-                && (q[3], &k[..3]) == (k[3], &v[..3]);
-            require!(fit, "q {q:?}, k {k:?} and v {v:?} do not fit each other as (B, H, S, D)");
-            require!(options.window != Some(0), "a window holds at least one key");
-            require!(options.pages.is_none() || options.lengths.is_some(), "pages need lengths");
-            let drops = options.dropout.map_or(0.0, |dropout| dropout.probability);
-            require!((0.0..1.0).contains(&drops), "a dropout of {drops} is not from 0 to under 1");
-            Ok(())
-        };
-        self.keep_mistake(test());
     }
 
     pub(super) fn score_scale(&mut self, q: Tensor, options: &Attention) -> Tensor {

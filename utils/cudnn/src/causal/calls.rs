@@ -1,18 +1,15 @@
 //! cuDNN's causal conv1d calls. They need no graph, plan or handle: only a stream.
-//!
-//! The first call for each width, type, layout, direction and alignment compiles for 6 to 42 s, in
-//! every process, and needs a CUDA toolkit's headers.
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
-pub use causal_conv::*;
 use cudnn_sys::{
     Api, cudnnCausalConv1dActivation_t as RawActivation, cudnnDataType_t, cudnnStatus_t,
 };
 use gpu::{Buffer, Gpu};
 
+use super::problem::*;
 use crate::library::function;
 pub use crate::search::toolkits;
 use crate::{Cudnn, DataType, Error, Result, Status, Version, install};
@@ -31,7 +28,10 @@ pub enum WeightOrder {
     ChannelsFirst,
 }
 
-/// The calls of one library. It stays loaded.
+/// The calls of one library, which stays loaded.
+///
+/// The first call for each width, type, layout, direction and alignment compiles for 6 to 42 s, in
+/// every process, and needs a CUDA toolkit's headers.
 #[derive(Clone, Copy)]
 pub struct Calls {
     api: &'static Api,
@@ -339,7 +339,7 @@ fn activation(conv: &Conv1d) -> RawActivation {
 }
 
 fn stream(gpu: &Gpu) -> Result<cudnn_sys::cudaStream_t> {
-    gpu.make_current()?;
+    gpu.prepare_to_queue()?;
     Ok(gpu.stream().cu_stream().cast())
 }
 

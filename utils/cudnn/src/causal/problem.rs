@@ -1,17 +1,4 @@
 //! The shapes and buffers of a causal conv1d, checked once for every implementation.
-//!
-//! Each of D channels has its own filter of K taps, and sees only the present and the past:
-//!
-//! y\[t\] = activation(b + Σⱼ w\[j\]·x\[t − (K − 1) + j\]), with zeros before t = 0.
-//!
-//! ```
-//! use causal_conv::{Activation, Conv1d, Element, Layout, Sizes};
-//!
-//! let sizes = Sizes { batch: 8, dim: 4096, seq_len: 2048, element: Element::Bf16 };
-//! let conv = Conv1d { sizes, width: 4, layout: Layout::Ncw, activation: Activation::Silu };
-//! assert_eq!(conv.sizes.elements(), 1 << 26);
-//! assert!(Conv1d { width: 0, ..conv }.validate().is_err());
-//! ```
 
 use gpu::{Buffer, Error, Gpu, Result};
 
@@ -110,11 +97,10 @@ impl Sizes {
             [(read, bytes, false), (written, bytes, true), (gradients, 4, true)]
         {
             for &(name, buffer, elements) in tensors {
-                buffer.require(name, gpu, elements * size, size)?;
-                uses.push((name, buffer.slice(0..(elements * size) as usize)?, is_written));
+                uses.push((name, buffer.require(name, gpu, elements * size, size)?, is_written));
             }
         }
-        Buffer::require_separate(&uses)
+        gpu::require_separate(&uses)
     }
 }
 

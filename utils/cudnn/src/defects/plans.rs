@@ -1,0 +1,49 @@
+//! The defects that a plan could show, and keeping such a plan from its caller.
+
+use super::defect::{Guard, Match};
+use super::trials;
+use crate::{Error, Graph, Plan, PlanTag, Result, Version};
+
+/// The first known defect that this plan of `graph` could show.
+pub fn matching(graph: &Graph, tag: &PlanTag) -> Option<Match> {
+    let is_compiled =
+        || graph.engine(tag.engine).ok().is_none_or(|engine| engine.notes().compiles_at_run_time());
+    let unfenced = graph.defects().iter();
+    let mut unfenced =
+        unfenced.filter(|defect| graph.allows_defects || defect.guard != Guard::Fence);
+    unfenced.find_map(|defect| defect.matches(tag, is_compiled, graph.place()))
+}
+
+impl Graph {
+    /// Whether its plans must wait for the work ahead of them.
+    pub(crate) fn needs_fence(&self) -> bool {
+        !self.allows_defects && self.defects().iter().any(|defect| defect.guard == Guard::Fence)
+    }
+
+    /// Refuses a plan that is known to be wrong, before it is built.
+    pub(crate) fn refuse_defective(&self, tag: &PlanTag) -> Result<()> {
+        let found = (!self.allows_defects).then(|| matching(self, tag)).flatten();
+        found.map_or(Ok(()), |found| Err(Error::Defect(found)))
+    }
+
+    fn place(&self) -> (Version, u32) {
+        (self.target().cudnn().version(), self.target().arch())
+    }
+}
+
+impl Plan {
+    /// Refuses it if it fails a trial, where its graph meets a defect that has not been seen here.
+    pub(crate) fn try_out(&self) -> Result<()> {
+        let (graph, place) = (self.graph(), self.graph().place());
+        let mut unsettled = graph
+            .defects()
+            .iter()
+            .filter(|defect| defect.guard == Guard::Trial && !defect.is_seen_at(place));
+        match unsettled.next().filter(|_| graph.target().handle().is_some()) {
+            Some(defect) if !trials::is_sound(self)? => {
+                Err(Error::Defect(Match { defect, is_seen: false, failed_trial: true, place }))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+use super::*;
+use crate::{
+    Attention, Conv, DataType, Dropout, Graph, GraphBuilder, Layout, Mask, Pointwise, TensorSpec,
+    Version,
+};
+
+fn spec(dtype: DataType, dims: &[u64]) -> TensorSpec {
+    TensorSpec::new(dtype, dims, Layout::ChannelsFirst)
+}
+
+fn ids(graph: &GraphBuilder, cudnn: u32) -> Vec<&'static str> {
+    met_by(graph, Version(cudnn)).iter().map(|defect| defect.id).collect()
+}
+
+fn ids_once_rewritten(graph: &GraphBuilder, cudnn: u32) -> Vec<&'static str> {
+    ids(&rewritten(graph, Version(cudnn)), cudnn)
+}
+
+#[test]
+fn pixels_are_lost_only_where_f32_rounds_them_down_and_a_mistake_matches_nothing() {
+    let fprop = |x: [u64; 4]| {
+        let inputs =
+            [("x", x), ("w", [2, 2, 1, 1])].map(|(name, dims)| (name, spec(DataType::F32, &dims)));
+        let graph =
+            Graph::function("y", inputs.each_ref(), |g, [x, w]| g.conv_fprop(x, w, Conv::new(2)));
+        ids(&graph, 91900)
+    };
+    assert_eq!(fprop([97, 2, 257, 673]), ["fprop-last-pixels-unwritten"]);
+    assert_eq!(fprop([25, 2, 37_500, 119]), ["fprop-last-pixels-unwritten"]);
+    assert!(fprop([97, 2, 257, 672]).is_empty() && fprop([97, 3, 257, 673]).is_empty());
+}
+
+#[test]
+fn a_batch_is_folded_only_where_that_describes_the_same_memory() {
+    let folded = |x: TensorSpec, bias: [u64; 3]| {
+        let inputs = [("x", x), ("bias", spec(DataType::F32, &bias))];
+        let graph =
+            Graph::function("y", inputs.each_ref(), |g, both| g.pointwise(Pointwise::Add, &both));
+        assert_eq!(ids(&graph, 91900), ["pointwise-batch-unwritten"]);
+        let form = rewritten(&graph, Version(91900));
+        let shapes =
+            form.tensors()[..2].iter().map(|t| [t.spec.dims(), &t.spec.strides()[1..]].concat());
+        ids(&form, 91900).is_empty().then(|| shapes.collect::<Vec<_>>().concat())
+    };
+    let x = spec(DataType::F32, &[4, 128, 512]);
+    assert_eq!(folded(x.clone(), [1, 1, 512]).unwrap(), [1, 512, 512, 512, 1, 1, 1, 512, 512, 1]);
+    assert_eq!(folded(x.clone(), [1, 128, 512]).unwrap()[..5], [1, 4, 65536, 65536, 1]);
+    assert_eq!(
+        folded(x.clone().with_strides(&[66560, 520, 1]), [1, 1, 512]).unwrap()[..5],
+        [1, 512, 512, 520, 1]
+    );
+    let last_tokens = spec(DataType::F32, &[4, 1, 512]).with_strides(&[65536, 512, 1]);
+    assert_eq!(folded(last_tokens, [1, 1, 512]).unwrap()[..5], [1, 4, 512, 65536, 1]);
+    assert_eq!(folded(x.clone().with_strides(&[70000, 512, 1]), [1, 1, 512]), None);
+    assert_eq!(folded(x, [1, 128, 1]), None);
+}
+
+/// q and the statistics have these strides, and all else is packed.
+fn attention(
+    is_backward: bool,
+    keys: u64,
+    strides: [&[u64]; 2],
+    change: impl Fn(&mut GraphBuilder, &mut Attention),
+) -> GraphBuilder {
+    let (mut graph, mut options) = (Graph::builder(), Attention::default());
+    let like_q = spec(DataType::Bf16, &[2, 2, 8, 16]);
+    let q = graph.tensor("q", like_q.clone().with_strides(strides[0]));
+    let [k, v] = ["k", "v"].map(|name| graph.tensor(name, spec(DataType::Bf16, &[2, 2, keys, 16])));
+    change(&mut graph, &mut options);
+    if is_backward {
+        let [o, d_o] = ["o", "do"].map(|name| graph.tensor(name, like_q.clone()));
+        let statistics =
+            graph.tensor("stats", spec(DataType::F32, &[2, 2, 8, 1]).with_strides(strides[1]));
+        graph.attention_backward([q, k, v], [o, statistics, d_o], &options);
+    } else {
+        graph.attention([q, k, v], &options);
+    }
+    graph
+}
+
+const PACKED: [&[u64]; 2] = [&[256, 128, 16, 1], &[16, 8, 1, 1]];
+
+#[test]
+fn what_the_frontend_refuses_is_met_on_its_versions_alone() {
+    let met = |graph: &GraphBuilder, id: &str, versions: &[u32]| {
+        versions.iter().map(|&cudnn| ids(graph, cudnn).contains(&id)).collect::<Vec<_>>()
+    };
+    let plain = |is_backward, strides| attention(is_backward, 128, strides, |_, _| {});
+    assert!(
+        ids(&plain(false, PACKED), 92900).is_empty() && ids(&plain(true, PACKED), 91400).is_empty()
+    );
+    assert_eq!(
+        ids(&plain(false, [&[320, 160, 20, 1], PACKED[1]]), 92900),
+        ["attention-unaligned-strides"]
+    );
+    assert!(ids(&plain(false, [&[384, 192, 24, 1], PACKED[1]]), 92900).is_empty());
+    let loose = plain(true, [PACKED[0], &[16, 1, 2, 1]]);
+    assert_eq!(met(&loose, "attention-backward-loose-statistics", &[92500, 92600]), [true, false]);
+    assert_eq!(
+        met(&plain(false, PACKED), "attention-withdrawn", &[90900, 91001, 91002]),
+        [false, true, false]
+    );
+    assert_eq!(
+        met(&plain(true, PACKED), "attention-backward-sums-not-cleared", &[90501, 90600]),
+        [true, false]
+    );
+
+    let window = |keys, mask| {
+        attention(false, keys, PACKED, |_, options| {
+            (options.window, options.mask) = (Some(4), mask)
+        })
+    };
+    assert_eq!(
+        met(&window(1025, Mask::None), "attention-window-without-mask", &[91400, 91401]),
+        [true, false]
+    );
+    assert!(
+        ids(&window(1024, Mask::None), 91400).is_empty()
+            && ids(&window(1025, Mask::Causal), 91400).is_empty()
+    );
+
+    let dropout = |probability| {
+        attention(false, 128, PACKED, |graph, options| {
+            let state =
+                ["seed", "offset"].map(|name| graph.tensor(name, spec(DataType::I64, &[1; 4])));
+            options.dropout = Some(Dropout { probability, state, shows_mask: false });
+        })
+    };
+    assert_eq!(
+        met(&dropout(0.25), "attention-dropout-withdrawn", &[91100, 91101, 91301, 91400]),
+        [false, true, true, false]
+    );
+    assert!(ids(&dropout(0.25), 91900).is_empty());
+    assert_eq!(ids(&dropout(0.1), 91900), ["attention-dropout-sixteenths"]);
+}
+
+#[test]
+fn full_lengths_are_stated_only_where_cudnn_needs_them() {
+    let graph = attention(true, 197, PACKED, |_, _| {});
+    assert_eq!(ids(&graph, 91400), ["attention-last-keys-nan"]);
+    assert!(ids_once_rewritten(&graph, 91400).is_empty());
+    assert_ne!(rewritten(&graph, Version(91400)).key(), graph.key());
+    assert_eq!(rewritten(&graph, Version(91900)).key(), graph.key());
+    assert_eq!(ids_once_rewritten(&graph, 90900), ["attention-backward-one-padding-mask"]);
+}
+
+#[test]
+fn elsewhere_an_engine_is_suspect_whatever_its_number() {
+    let blocks = |id: &str, tag: &str, is_compiled: bool, cudnn: u32| {
+        by_id(id)
+            .unwrap()
+            .matches(&tag.parse().unwrap(), || is_compiled, (Version(cudnn), 90))
+            .is_some()
+    };
+    let pixels = "fprop-last-pixels-unwritten";
+    assert!(
+        blocks(pixels, "ConvFwd_eng99", true, 92900)
+            && blocks(pixels, "ConvFwd_eng71", true, 91900)
+    );
+    assert!(
+        !blocks(pixels, "ConvFwd_eng99", false, 92900)
+            && !blocks(pixels, "ConvFwd_eng99", true, 91900)
+    );
+    assert!(blocks("matmul-int8-odd-rows", "Matmul_eng99", false, 92900));
+    assert!(blocks("wgrad-split-sum-hangs", "ConvBwdFilter_eng99_k17=4", true, 92900));
+    assert!(!blocks("wgrad-split-sum-hangs", "ConvBwdFilter_eng69", true, 91900));
+}

@@ -1,0 +1,53 @@
+//! From the graph that was described to the one that cuDNN is given.
+
+use super::builder::GraphBuilder;
+use super::node::Node;
+use super::tensor::{Tensor, TensorInfo};
+use crate::Version;
+
+/// A graph of cuDNN's own operations.
+#[derive(Debug)]
+pub(super) struct Lowered {
+    pub graph: GraphBuilder,
+    /// Its token for each tensor of the described graph.
+    pub tokens: Vec<Tensor>,
+}
+
+impl GraphBuilder {
+    /// Spells attention out for a cuDNN. Stored keys depend on the order that this gives.
+    pub(super) fn lower(&self, cudnn: Version) -> Lowered {
+        let mut graph = GraphBuilder::new();
+        (graph.dynamic_shapes, graph.mistake) = (self.dynamic_shapes, self.mistake.clone());
+        let mut tokens: Vec<Tensor> = Vec::new();
+        let mut nodes = self.nodes.iter().peekable();
+        for (index, tensor) in self.tensors.iter().enumerate() {
+            let call = self.attentions.iter().find(|call| call.results.start == index);
+            if let Some(call) = call.filter(|_| self.mistake.is_none()) {
+                let call = call.map(|operand| tokens[operand.place()]);
+                tokens.extend(graph.spell_out(&call, cudnn));
+            } else if tokens.len() == index {
+                tokens.push(graph.push(
+                    String::new(),
+                    tensor.spec.clone(),
+                    tensor.role,
+                    tensor.stored,
+                ));
+            }
+            let place = |index: usize| tokens[index].place();
+            graph.tensors[place(index)] = TensorInfo {
+                uid: tokens[index].uid,
+                offsets: tensor.offsets.map(place),
+                overwrites: tensor.overwrites.map(|uid| tokens[uid as usize - 1].uid),
+                ..tensor.clone()
+            };
+            if let Some(node) = nodes.next_if(|node| node.outputs.last() == Some(&index)) {
+                graph.nodes.push(Node {
+                    inputs: node.inputs.iter().map(|input| input.map(place)).collect(),
+                    outputs: node.outputs.iter().copied().map(place).collect(),
+                    ..node.clone()
+                });
+            }
+        }
+        Lowered { graph, tokens }
+    }
+}
