@@ -129,7 +129,10 @@ mod tests {
         let of = |name, seed, fill| drawn(name, Draw::Normal(1.0), seed, Kind::Usual(fill));
         let (x, w) = (of("x", 1, Fill::Normal), of("w", 1, Fill::Normal));
         let picked = (&x[..2], x[CHUNK], w[0], &of("x", 1, Fill::Integers)[..6]);
-        insta::assert_snapshot!(format!("{picked:?}"), @"([1.7294921875, 0.76708984375], -0.49072265625, -1.0400390625, [1.0, 2.0, 1.0, 2.0, -1.0, -2.0])");
+        assert_eq!(
+            format!("{picked:?}"),
+            "([1.7294921875, 0.76708984375], -0.49072265625, -1.0400390625, [1.0, 2.0, 1.0, 2.0, -1.0, -2.0])"
+        );
         assert_ne!(of("x", 2, Fill::Normal), x);
     }
 

@@ -255,18 +255,39 @@ fn the_profiler_names_the_defects_that_a_problem_meets() {
     assert_eq!(clear.list("problems")[0]["defects"], serde_json::json!([]));
 }
 
-/// With the sightings of no version hidden, of each, and of both. The last leaves only the guards.
+/// Through its lesson, and then every plan: with all sightings, without this version's, and with none.
 #[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_no_reproducer_gets_a_wrong_plan_wherever_its_defect_was_seen() {
+    let ours = cudnn::Cudnn::find().unwrap().version().to_string();
+    let all = KNOWN.iter().flat_map(|defect| defect.seen).map(|seen| seen.cudnn).unique().join(",");
     let reproducers = KNOWN.iter().filter_map(|defect| Some((defect, defect.reproducer?)));
-    let hidden = ["", "9.14.0", "9.19.0", "9.14.0,9.19.0"];
-    in_parallel(reproducers.cartesian_product(hidden), |((defect, flags), hidden)| {
-        let line = format!(
-            "cudnn_stress {} --avoid-defects --compile-limit 1",
-            without(flags, &["engine"])
+    let ways = [None, Some(""), Some(&*ours), Some(&*all)];
+    in_parallel(reproducers.cartesian_product(ways), |((defect, flags), hidden)| {
+        let family = flags.strip_prefix("--family ").and_then(|rest| rest.split(' ').next());
+        let lesson = match family {
+            None => "from_cudnn_get",
+            Some("attention") if flags.contains("backward") => "attention_backward",
+            Some(family) => family,
+        };
+        let line = match hidden {
+            None => format!(
+                "run_{lesson} {}",
+                without(flags, &["engine", "family", "compile", "unfused"])
+            ),
+            _ => format!(
+                "cudnn_stress {} --avoid-defects --compile-limit 1",
+                without(flags, &["engine"])
+            ),
+        };
+        let ran =
+            Run::of(Sandbox::new().command(&line).env("CUDNN_HIDE_DEFECTS", hidden.unwrap_or("")));
+        let blocked = ran.list("plans").iter().filter(|plan| plan["outcome"] == "blocked");
+        let engines = blocked.map(|plan| &plan["engine"]).unique().join(" ");
+        println!(
+            "{} hiding {hidden:?}: {}, without engines [{engines}]",
+            defect.id, ran.json["status"]
         );
-        let ran = Run::of(Sandbox::new().command(&line).env("CUDNN_HIDE_DEFECTS", hidden));
         if ran.json["status"] != "passed" {
             ran.is("skipped").because(defect.remedy);
         }

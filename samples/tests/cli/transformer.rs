@@ -120,3 +120,11 @@ fn bad_shapes_are_named() {
         run(&format!("{line} --device host")).is("invalid").because(words);
     }
 }
+
+#[test]
+fn a_few_rows_of_attention_that_round_alike_are_no_fault() {
+    let problem = "--batch 1 --heads 2 --kv-heads 1 --seq-len 3 --head-dim 256 --device host";
+    in_parallel(4230..4250, |seed| {
+        drop(run(&format!("run_attention_backward {problem} --seed {seed}")).is("host_only"))
+    });
+}

@@ -106,8 +106,14 @@ mod tests {
 
     #[test]
     fn flags_override_a_preset() {
-        insta::assert_snapshot!(over_preset("--pad 2,1 --dtype BF16").unwrap(), @"--op fprop --input 1,4,9,9 --filter 4,4,3,3 --pad 2,1 --stride 2 --mode convolution --dtype bf16 --layout nhwc");
-        insta::assert_snapshot!(over_preset("--input 2x6x9 --filter 4X3X2").unwrap(), @"--op fprop --input 2,6,9 --filter 4,3,2 --mode convolution --dtype f16 --layout nhwc");
+        assert_eq!(
+            over_preset("--pad 2,1 --dtype BF16").unwrap(),
+            "--op fprop --input 1,4,9,9 --filter 4,4,3,3 --pad 2,1 --stride 2 --mode convolution --dtype bf16 --layout nhwc"
+        );
+        assert_eq!(
+            over_preset("--input 2x6x9 --filter 4X3X2").unwrap(),
+            "--op fprop --input 2,6,9 --filter 4,3,2 --mode convolution --dtype f16 --layout nhwc"
+        );
     }
 
     #[test]

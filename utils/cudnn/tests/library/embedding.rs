@@ -76,16 +76,6 @@ fn a_cache_describes_a_graph_once_for_each_key_and_target() {
 }
 
 #[test]
-#[ignore = "needs cuDNN"]
-fn attention_is_one_operation_where_cudnn_has_it_and_a_config_of_the_pattern_still_opens() {
-    let described = attention(DataType::Bf16, 64, false);
-    let graph = described.build(&bundled("h100")).unwrap();
-    assert_eq!(graph.tag(), "SdpaFwd");
-    let of_pattern = graph.config(&format!("{}_eng2", described.tag()).parse().unwrap()).unwrap();
-    assert_eq!(of_pattern.graph().key(), described.key());
-}
-
-#[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_lengths_are_checked_values_or_a_trusted_buffer() {
     let handle = handle();

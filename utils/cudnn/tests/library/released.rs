@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use cudnn::errata::{Errata, Subject};
 use cudnn::*;
 
-use crate::support::library;
+use crate::support::{bundled, library};
 
 fn released(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/released").join(name)
@@ -67,4 +67,56 @@ fn a_saved_profile_describes_the_same_gpu() {
         ("NVIDIA H100 80GB HBM3", 90, 132)
     );
     assert_eq!(profile.to_json(), std::fs::read_to_string(released("profile.json")).unwrap());
+}
+
+fn attention(is_backward: bool, has_options: bool) -> GraphBuilder {
+    let (mut graph, mut options) = (Graph::builder(), Attention::default());
+    let mut input = |name, dtype, dims: [u64; 4]| {
+        graph.tensor(name, TensorSpec::new(dtype, &dims, Layout::ChannelsFirst))
+    };
+    let qkv = [("q", 4), ("k", 2), ("v", 2)]
+        .map(|(name, heads)| input(name, DataType::Bf16, [2, heads, 128, 64]));
+    if has_options {
+        (options.mask, options.saves_statistics) = (Mask::BottomRight, true);
+        options.lengths =
+            Some(["queries", "keys"].map(|name| input(name, DataType::I32, [2, 1, 1, 1])));
+        options.bias = Some(input("bias", DataType::Bf16, [1, 4, 128, 128]));
+    }
+    let results: Vec<Tensor> = if is_backward {
+        let saved =
+            [("o", DataType::Bf16, 64), ("stats", DataType::F32, 1), ("do", DataType::Bf16, 64)];
+        let saved = saved.map(|(name, dtype, size)| input(name, dtype, [2, 4, 128, size]));
+        let gradients = graph.attention_backward(qkv, saved, &options);
+        gradients.qkv.into_iter().chain(gradients.bias).collect()
+    } else {
+        let attended = graph.attention(qkv, &options);
+        [attended.o].into_iter().chain(attended.statistics).collect()
+    };
+    for result in results {
+        graph.output(&format!("result {}", result.uid()), result);
+    }
+    graph
+}
+
+#[test]
+fn attention_has_the_same_keys() {
+    let keys = [false, true]
+        .map(|is_backward| [false, true].map(|options| attention(is_backward, options).key()));
+    let released = [
+        ["415f5e27dde15e6d1a8b274744ccf3df", "8a50ed9c08d9d6ce591d2dc64727d79e"],
+        ["95bfb6b4ca81cd064bccb4de80fcd647", "de280141d9d942fd809383ff780bc8be"],
+    ];
+    assert_eq!(keys, released);
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn attention_is_one_operation_where_cudnn_has_it_and_a_config_of_its_pattern_still_opens() {
+    let (plain, target) = (attention(false, false), bundled("h100"));
+    let graph = plain.build(&target).unwrap();
+    assert_eq!((graph.tag(), graph.key()), ("SdpaFwd", "9999ca5de94b44e8cdba3f9469c1085c"));
+    let masked = attention(false, true).build(&target).unwrap();
+    let stored = masked.heuristics(&[Heuristic::A]).unwrap()[0].tag().clone();
+    let of_pattern = graph.config(&PlanTag { operations: plain.tag(), ..stored }).unwrap();
+    assert_eq!(of_pattern.graph().key(), plain.key());
 }
