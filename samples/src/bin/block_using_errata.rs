@@ -87,7 +87,7 @@ fn run_first_allowed(
     bench.time(&packs[0]).map(drop)
 }
 
-/// A filter does this for every known defect by default. Here it is told not to, and rules do the job.
+/// A filter does this for every known defect by default. Rules do it for any program.
 fn block_the_defect(problem: &Problem, lesson: &Lesson) -> Result<()> {
     let defect = defects::by_id("wgrad-uneven-padding").context("the defect is not listed")?;
     say!("\n{} That is so in {}.", defect.description, defect.places());
@@ -99,7 +99,7 @@ fn block_the_defect(problem: &Problem, lesson: &Lesson) -> Result<()> {
     let graph = problem.graph().build(lesson.target())?;
     let (configs, filter) = (
         graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?,
-        lesson.filter().clone().allow_defects().avoid_compiling(),
+        lesson.filter().clone().avoid_compiling(),
     );
     run_first_allowed(&graph, &configs, &filter.with_errata(errata), lesson)
 }

@@ -135,6 +135,11 @@ impl Rejection {
         match error {
             Error::NeedsDriver(_) => return Rejection::Offered { workspace: None },
             Error::Defect(found) => return Rejection::Defect(found),
+            Error::Gpu(error) if error.is_out_of_memory() => {
+                return Rejection::Filtered(
+                    "needs a trial, for which too little memory is free".into(),
+                );
+            }
             _ => {}
         }
         // Without a driver, some engines fail in other ways than by refusing.

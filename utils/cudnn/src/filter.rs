@@ -144,6 +144,10 @@ impl PlanFilter {
                 self.admit_workspace(workspace.unwrap_or(0))?;
                 return Err(Rejection::Offered { workspace });
             }
+            if self.max_workspace.is_some() && config.graph.untried_defect().is_some() {
+                // Building would run a trial, which allocates the workspace.
+                self.admit_workspace(config.workspace_bytes().unwrap_or(0))?;
+            }
             let plan = build(config).map_err(|error| Rejection::of(error, config.graph()))?;
             self.admit(plan)
         });
@@ -189,6 +193,11 @@ impl PlanFilter {
         self.admit_workspace(plan.workspace_bytes())?;
         let (graph, rejection) = (plan.graph(), |error| Rejection::of(error, plan.graph()));
         if graph.allows_defects && !self.allows_defects {
+            if graph.allowing_defects(false).needs_fence() {
+                return Err(Rejection::Filtered(
+                    "was built to run with no guard against a race".into(),
+                ));
+            }
             plan.try_out().map_err(rejection)?;
         }
         let may_hide_tf32 = self.no_tf32 && graph.multiplies_f32() && graph.convolution().is_none();

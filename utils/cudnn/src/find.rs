@@ -91,7 +91,7 @@ pub struct Timed {
 /// Times each pack and returns them fastest first, without any that the other engines show to be wrong.
 ///
 /// First each plan runs once on made-up inputs, in new memory for each of its tensors. One that writes
-/// outside its outputs is left out, and so is one whose result is not that of most engines of its graph.
+/// outside its outputs or leaves part of one unwritten is left out, and so is one whose result is not that of most engines of its graph.
 /// A tie is [`Error::Disagreement`]. The rest go to [`rank`].
 pub fn find(handle: &Handle, packs: &[VariantPack], sampling: Sampling) -> Result<Vec<Timed>> {
     let sound = vote::majority(packs)?;

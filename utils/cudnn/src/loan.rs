@@ -138,18 +138,13 @@ impl BorrowedPack<'_> {
     /// Queues the plan's kernels on the handle's stream, and returns before they have run.
     ///
     /// It cannot be captured in a CUDA graph, which could be replayed after the loan has ended. To
-    /// capture, bind [`Buffer`]s. On CUDA's per-thread stream it waits for the kernels, since another
-    /// thread could free a slice under them. [`Plan::execute_raw`] has neither limit.
+    /// capture, bind [`Buffer`]s. [`Plan::execute_raw`] can be captured too.
     pub fn execute(&mut self, handle: &Handle) -> Result<()> {
         self.pack.workspace().require("this pack", handle.gpu(), 0, 1)?;
         refuse_capture(handle.gpu())?;
         let stream = handle.gpu().stream();
         let _claims: Vec<_> = self.borrowed.iter_mut().map(|memory| memory.claim(stream)).collect();
-        self.pack.execute(handle)?;
-        if handle.gpu().is_per_thread() {
-            handle.gpu().synchronize()?;
-        }
-        Ok(())
+        self.pack.execute(handle)
     }
 
     /// The plan that it runs.

@@ -88,7 +88,7 @@ impl Plan {
     /// Queues the plan's kernels on the handle's stream, with a raw pointer for each of the graph's
     /// [bound tensors](crate::Graph::bound_tensors). A scalar's points to its value on the host.
     ///
-    /// It checks no memory and allocates none. The handle may be any of the plan's GPU, and its stream
+    /// It checks no memory and never waits. Only cuDNN allocates, for its list of the pointers. The handle may be any of the plan's GPU, and its stream
     /// may be in anyone's capture.
     ///
     /// # Safety
@@ -145,13 +145,14 @@ impl VariantPack {
     pub fn execute(&self, handle: &Handle) -> Result<()> {
         let Bound { descriptor, plan, workspace, .. } = &*self.0;
         workspace.require("this pack", handle.gpu(), 0, 1)?;
-        handle.gpu().prepare_to_queue()?;
         gpu::keep_for_recording(self);
         gpu::keep_for_recording(handle);
-        let _turn = plan.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: `bind` checked every buffer against its tensor. `self` keeps them alive, and their
-        // release is ordered after these kernels.
-        unsafe { plan.launch(handle, descriptor) }
+        handle.gpu().queue(|| {
+            let _turn = plan.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
+            // SAFETY: `bind` checked every buffer against its tensor. `self` keeps them alive, and
+            // their release is ordered after these kernels.
+            unsafe { plan.launch(handle, descriptor) }
+        })
     }
 
     /// The plan that it runs.

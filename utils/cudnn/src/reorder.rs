@@ -35,7 +35,7 @@ pub fn reorder_int8x32_filter(
     // a filter of `dims`, and the bias is not touched.
     unsafe {
         call!(cudnn, cudnnCreateFilterDescriptor(&mut descriptor))?;
-        let outcome = handle.with_raw(|raw| {
+        let reorder = |raw| {
             let (dtype, rank) = (cudnnDataType_t::CUDNN_DATA_INT8x32, dims.len() as i32);
             let format = cudnnTensorFormat_t::CUDNN_TENSOR_NCHW_VECT_C;
             call!(
@@ -47,7 +47,8 @@ pub fn reorder_int8x32_filter(
                 cudnn,
                 cudnnReorderFilterAndBias(raw, descriptor, how, from, to, 0, null(), null_mut())
             )
-        });
+        };
+        let outcome = handle.gpu().queue(|| handle.with_raw(reorder));
         destroy(descriptor);
         outcome.map(|()| reordered)
     }

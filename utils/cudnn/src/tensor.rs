@@ -118,7 +118,7 @@ impl TensorSpec {
     /// it must be evenly spaced and of the `full` sizes, or else be broadcast along both.
     pub(crate) fn merged(&self, axis: usize, full: [u64; 2]) -> Option<Self> {
         let (mut dims, mut strides) = (self.dims.clone(), self.strides.clone());
-        let sizes = *dims.get(axis..)?.first_chunk::<2>().filter(|_| dims.len() == 3)?;
+        let sizes = [dims[axis], dims[axis + 1]];
         let (outer, inner) = (strides.remove(axis), strides[axis]);
         let is_even = sizes.contains(&1) || Some(outer) == inner.checked_mul(sizes[1]);
         strides[axis] = if sizes[0] > 1 && sizes[1] == 1 { outer } else { inner };
@@ -126,8 +126,21 @@ impl TensorSpec {
         let whole = (dims[0] * strides[0]).max(dims[1] * strides[1]);
         let (dims, strides) = ([&[1], &dims[..]].concat(), [&[whole], &strides[..]].concat());
         let merged = TensorSpec { dims, strides, ..self.clone() };
-        let is_exact = is_even && [full, [1, 1]].contains(&sizes) && self.lanes() == 1;
+        let is_exact = is_even && [full, [1, 1]].contains(&sizes);
         (is_exact && merged.validate("").is_ok()).then_some(merged)
+    }
+
+    /// The same memory as an image one pixel wide, whose N, C and H are these axes.
+    pub(crate) fn as_image(&self, axes: [usize; 3]) -> Self {
+        let [n, c, h] = axes.map(|axis| self.dims[axis]);
+        let packed = TensorSpec::new(self.dtype, &[n, c, h, 1], Layout::ChannelsLast);
+        let mut strides = packed.strides;
+        // cuDNN tells a layout by all strides, so an axis of size 1 keeps the packed one.
+        for (stride, axis) in strides.iter_mut().zip(axes).filter(|(_, axis)| self.dims[*axis] > 1)
+        {
+            *stride = self.strides[axis];
+        }
+        TensorSpec { dims: packed.dims, strides, ..self.clone() }
     }
 
     /// The number of elements, which strides may spread over more memory.

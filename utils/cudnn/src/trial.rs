@@ -1,7 +1,6 @@
 //! Running plans on made-up inputs, in guarded memory of their own.
 
 use gpu::Buffer;
-use itertools::Itertools;
 
 use crate::{Binding, Graph, Plan, Result, TensorInfo, TensorRole, elements};
 
@@ -20,12 +19,12 @@ pub(crate) enum Input {
     Given(Binding),
 }
 
-/// −1, 0 and 1 in no order, and others for each tensor. Engines sum them without rounding.
+/// −1, 0 and 1 in no order, and others for each tensor. Engines sum them without rounding. A small
+/// tensor may be the factor of a whole result, and so gets no zeros.
 pub(crate) fn signs(tensor: &TensorInfo) -> Vec<f64> {
-    let uid = tensor.uid as usize;
-    (0..PERIODS[uid % PERIODS.len()])
-        .map(|at| (scramble((uid << 32 | at) as u64) % 3) as f64 - 1.0)
-        .collect()
+    let (uid, choices) = (tensor.uid as usize, if tensor.spec.elements() < 16 { 2 } else { 3 });
+    let sign = |at| [-1.0, 1.0, 0.0][scramble((uid << 32 | at) as u64) as usize % choices];
+    (0..PERIODS[uid % PERIODS.len()]).map(sign).collect()
 }
 
 /// A number that looks random, and is the same each time.
@@ -62,8 +61,11 @@ impl Trial {
             let binding = match (input(tensor), steering.first()) {
                 (Input::Given(binding), _) if !graph.writes(tensor) => binding,
                 (_, Some(steering)) => {
-                    let values = steering.fullest().into_iter().map(|value| value as i32);
-                    values.cycle().take(bytes / 4).collect_vec().into()
+                    let values = elements::encode(spec.dtype(), &steering.fullest());
+                    let buffer = gpu.alloc(bytes)?;
+                    repeat(&values.unwrap_or(vec![0]), &buffer)?;
+                    // SAFETY: those values are in range, and no one else has the buffer.
+                    unsafe { Binding::trusted(&buffer) }
                 }
                 _ if *role == TensorRole::Scalar => 1.into(),
                 (input, _) => {

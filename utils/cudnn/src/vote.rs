@@ -64,14 +64,13 @@ fn majority_among(packs: &[VariantPack], mut voters: Vec<usize>) -> Result<Vec<u
 }
 
 /// The members of the strongest party, or one member of each of those that tie.
-fn winner(parties: Vec<Party>, engine: impl Fn(&usize) -> u32) -> Result<Vec<usize>, Vec<usize>> {
+fn winner(
+    mut parties: Vec<Party>,
+    engine: impl Fn(&usize) -> u32,
+) -> Result<Vec<usize>, Vec<usize>> {
     // Engines that share a fault can be many, but what they leave unwritten is never right.
-    let strength = |party: &Party| {
-        let is_whole =
-            parties.len() == 1 || party.outputs.iter().all(|output| output.unwritten() == 0);
-        let engines = party.members.iter().map(&engine).collect::<BTreeSet<_>>();
-        (is_whole, engines.len())
-    };
+    parties.retain(|party| party.outputs.iter().all(|output| output.unwritten() == 0));
+    let strength = |party: &Party| party.members.iter().map(&engine).collect::<BTreeSet<_>>().len();
     match &parties.iter().max_set_by_key(|party| strength(party))[..] {
         [] => Ok(Vec::new()),
         [only] => Ok(only.members.clone()),
@@ -103,7 +102,8 @@ fn agree(theirs: &Output, ours: &Output, is_rough: bool) -> bool {
     }
     let finite = theirs.values().filter(|value| value.is_finite());
     let (squares, count) = finite.fold((0.0, 0.0), |(sum, count), v| (sum + v * v, count + 1.0));
-    let typical = (squares / f64::max(count, 1.0)).sqrt().max(1.0);
+    let spacing = if ours.tensor.spec.dtype().is_wide_float() { 0.0 } else { 1.0 };
+    let typical = (squares / f64::max(count, 1.0)).sqrt().max(spacing);
     let is_coarse = is_rough || ours.tensor.spec.dtype().bytes() == 1;
     let (of_each, of_all) = if is_coarse { (1.0, 0.25) } else { (0.125, 1.0 / 32.0) };
     let mut squared_error = 0.0;
@@ -147,7 +147,9 @@ mod tests {
         assert!(!agrees(&|_, value| value * 1.1, false) && agrees(&|_, value| value * 1.1, true));
         assert!(!agrees(&|at, value| if at == 7 { 0.0 } else { value }, false));
         assert!(!agrees(&|at, value| if at == 7 { f64::NAN } else { value }, true));
-        assert!(!agrees(&|_, _| 0.0, true));
+        assert!(
+            !agrees(&|_, _| 0.0, true) && !agree(&output(&[1e-3; 9]), &output(&[0.0; 9]), true)
+        );
     }
 
     #[test]
@@ -161,6 +163,7 @@ mod tests {
         };
         assert_eq!(vote(&[(1.0, &[10, 11, 12]), (2.0, &[20, 30])]), Ok(vec![20, 30]));
         assert_eq!(vote(&[(f64::NAN, &[10, 20, 30]), (2.0, &[40])]), Ok(vec![40]));
+        assert_eq!(vote(&[(f64::NAN, &[10])]), Ok(Vec::new()));
         assert_eq!(vote(&[(1.0, &[10, 11]), (2.0, &[20])]), Err(vec![10, 20]));
     }
 }

@@ -2,18 +2,18 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, result};
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, DriverError, result};
 
 use crate::checks::{overlap, require_room};
-use crate::device::is_per_thread;
-use crate::keep_alive::prepare_to_queue;
+use crate::queue::{is_per_thread, queue};
 use crate::{Error, Gpu, Result, keep_for_recording};
 
 /// A range of device memory. Clones and slices share the allocation and keep it alive.
 ///
 /// Writes take `&self`: no Rust reference points into device memory, and all work on a buffer,
 /// its release included, is ordered on the stream that allocated it. CUDA's per-thread stream is
-/// another one in each thread, so there making a buffer and releasing it both wait for the GPU.
+/// another one in each thread, so there each call waits for its own work.
 #[derive(Clone)]
 pub struct Buffer {
     _owner: Arc<Owner>,
@@ -32,15 +32,6 @@ impl Drop for Owner {
     }
 }
 
-/// A slice of the per-thread stream, which any thread's kernels may still be using.
-struct OfEveryThread<T>(CudaSlice<T>);
-
-impl<T> Drop for OfEveryThread<T> {
-    fn drop(&mut self) {
-        self.0.context().record_err(self.0.context().synchronize());
-    }
-}
-
 /// Takes the slice over. Do not clone one to get here: that copies its memory, and kernels would
 /// write into the copy. To keep a slice, lend it to a plan with `cudnn::Plan::lend`.
 impl<T: 'static> From<CudaSlice<T>> for Buffer {
@@ -48,12 +39,10 @@ impl<T: 'static> From<CudaSlice<T>> for Buffer {
         let stream = slice.stream().clone();
         // This makes the stream wait for any other stream that still reads or writes the slice.
         let start = slice.device_ptr_mut(&stream).0;
-        let range = start..start + slice.num_bytes() as u64;
-        if !is_per_thread(&stream) {
-            return Buffer::new(stream, range, Arc::new(slice));
+        if is_per_thread(&stream) {
+            stream.context().record_err(stream.synchronize());
         }
-        stream.context().record_err(stream.synchronize());
-        Buffer::new(stream, range, Arc::new(OfEveryThread(slice)))
+        Buffer::new(stream, start..start + slice.num_bytes() as u64, Arc::new(slice))
     }
 }
 
@@ -144,9 +133,10 @@ impl Buffer {
 
     /// Queues a write of `byte` to the whole buffer.
     pub fn fill(&self, byte: u8) -> Result<()> {
-        let stream = self.current_stream()?;
         // SAFETY: the range lies inside an allocation that `self` keeps alive.
-        Ok(unsafe { result::memset_d8_async(self.address(), byte, self.len(), stream) }?)
+        self.queue(|stream| unsafe {
+            result::memset_d8_async(self.address(), byte, self.len(), stream)
+        })
     }
 
     /// Queues a copy from a buffer of the same size and stream.
@@ -155,26 +145,28 @@ impl Buffer {
         if self.stream != source.stream || overlap(&self.range, &source.range) {
             return Err(Error::Invalid("a copy needs separate buffers of one stream".into()));
         }
-        let (stream, from) = (self.current_stream()?, source.address());
+        let (to, from) = (self.address(), source.address());
         // SAFETY: both ranges are live, equally long and disjoint.
-        Ok(unsafe { result::memcpy_dtod_async(self.address(), from, self.len(), stream) }?)
+        self.queue(|stream| unsafe { result::memcpy_dtod_async(to, from, self.len(), stream) })
     }
 
     /// Overwrites the buffer with as many bytes from the host, and waits for that.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         self.require_len(bytes.len())?;
-        let stream = self.uncaptured_stream()?;
+        self.refuse_capture()?;
         // SAFETY: the lengths agree, and `bytes` stays borrowed until the stream is idle.
-        unsafe { result::memcpy_htod_async(self.address(), bytes, stream) }?;
+        self.queue(|stream| unsafe { result::memcpy_htod_async(self.address(), bytes, stream) })?;
         Ok(self.stream.synchronize()?)
     }
 
     /// Waits for the stream and copies the buffer to the host.
     pub fn read(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len()];
-        let stream = self.uncaptured_stream()?;
+        self.refuse_capture()?;
         // SAFETY: the lengths agree, and `bytes` is not touched until the stream is idle.
-        unsafe { result::memcpy_dtoh_async(&mut bytes, self.address(), stream) }?;
+        self.queue(|stream| unsafe {
+            result::memcpy_dtoh_async(&mut bytes, self.address(), stream)
+        })?;
         self.stream.synchronize()?;
         Ok(bytes)
     }
@@ -190,15 +182,13 @@ impl Buffer {
         Err(Error::Invalid(format!("cannot copy {bytes} bytes into a buffer of {}", self.len())))
     }
 
-    fn current_stream(&self) -> Result<cudarc::driver::sys::CUstream> {
-        prepare_to_queue(&self.stream)?;
-        Ok(self.stream.cu_stream())
+    fn queue(&self, work: impl FnOnce(CUstream) -> Result<(), DriverError>) -> Result<()> {
+        queue(&self.stream, || Ok(work(self.stream.cu_stream())?))
     }
 
     /// Waiting fails during a capture, before a recording can keep a host pointer.
-    fn uncaptured_stream(&self) -> Result<cudarc::driver::sys::CUstream> {
-        self.stream.synchronize()?;
-        self.current_stream()
+    fn refuse_capture(&self) -> Result<()> {
+        Ok(self.stream.synchronize()?)
     }
 }
 

@@ -4,7 +4,7 @@ use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaStream, result::device};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// What the driver says about a GPU.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -75,11 +75,6 @@ fn free_with_page_cache(free: u64, meminfo: &str) -> u64 {
     available.and_then(|kib| kib.parse::<u64>().ok()).map_or(free, |kib| free.max(kib << 10))
 }
 
-pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
-    const CU_STREAM_PER_THREAD: usize = 2;
-    stream.cu_stream().addr() == CU_STREAM_PER_THREAD
-}
-
 /// One GPU and one stream on it. Clones share the stream.
 #[derive(Debug, Clone)]
 pub struct Gpu {
@@ -109,15 +104,14 @@ impl Gpu {
         Ok(self.stream.context().bind_to_thread()?)
     }
 
-    /// Like [`Self::make_current`], and refuses a capture that is no [`crate::Recording`]'s. That one
-    /// would not keep alive what the work uses.
-    pub fn prepare_to_queue(&self) -> Result<()> {
-        crate::keep_alive::prepare_to_queue(&self.stream)
-    }
-
-    /// Whether its stream is CUDA's per-thread one, which orders nothing between threads.
-    pub fn is_per_thread(&self) -> bool {
-        is_per_thread(&self.stream)
+    /// Calls `work`, which puts kernels on the stream, with this GPU current. `work` must not use a
+    /// [`crate::Buffer`]'s or a [`crate::Kernel`]'s own methods for that, since they call this.
+    ///
+    /// No other thread's work comes between those kernels. A capture that is no [`crate::Recording`]'s
+    /// is refused, because it would not keep their memory alive. CUDA's per-thread stream orders
+    /// nothing between threads, so there this waits until they have run.
+    pub fn queue<T, E: From<Error>>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        crate::queue::queue(&self.stream, work)
     }
 
     /// Waits for the stream. A kernel's fault is reported here, not at its launch.

@@ -28,13 +28,14 @@ pub fn keep_for_recording<T: Clone + Send + 'static>(thing: &T) {
     }
 }
 
-pub(crate) fn prepare_to_queue(stream: &CudaStream) -> Result<()> {
-    stream.context().bind_to_thread()?;
-    let is_capturing =
-        stream.capture_status()? != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let capture = is_capturing.then(|| capture_number(stream)).transpose()?;
-    match capture.is_none_or(|number| lock(&CAPTURES).iter().any(|(ours, _)| *ours == number)) {
-        true => Ok(()),
+/// Whether the stream is in a recording's capture. It must be in no other.
+pub(crate) fn is_recording(stream: &CudaStream) -> Result<bool> {
+    if stream.capture_status()? == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        return Ok(false);
+    }
+    let number = capture_number(stream)?;
+    match lock(&CAPTURES).iter().any(|(ours, _)| *ours == number) {
+        true => Ok(true),
         false => Err(Error::Invalid(
             "this capture could outlive the memory and kernels that it records: capture with gpu::Recording, or execute on raw pointers".into(),
         )),

@@ -81,7 +81,6 @@ impl Kernel {
     /// `arguments` must match the kernel's parameters, and the kernel must stay inside the buffers
     /// among them, which must belong to this GPU's stream.
     pub unsafe fn launch(&self, size: Launch, arguments: &[Argument]) -> Result<()> {
-        self.gpu.prepare_to_queue()?;
         crate::keep_for_recording(self);
         let mut launch = self.gpu.stream().launch_builder(&self.function);
         for Argument(bits) in arguments {
@@ -93,7 +92,6 @@ impl Kernel {
             shared_mem_bytes: size.shared_bytes,
         };
         // SAFETY: the caller vouches for the arguments.
-        unsafe { launch.launch(config) }?;
-        Ok(())
+        self.gpu.queue(|| Ok(unsafe { launch.launch(config) }.map(drop)?))
     }
 }

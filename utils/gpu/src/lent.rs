@@ -87,10 +87,10 @@ impl<'memory> Lent<'memory> {
 }
 
 fn size_on<T>(gpu: &Gpu, slice: &impl Slice<T>) -> Result<usize> {
-    match DeviceSlice::stream(slice) == gpu.stream() && !gpu.is_capturing()? && !gpu.is_per_thread() {
+    match DeviceSlice::stream(slice) == gpu.stream() && !gpu.is_capturing()? {
         true => Ok(slice.num_bytes()),
         false => Err(Error::Invalid(
-            "a slice can be lent only on its own stream, outside a capture, and not on the per-thread stream".into(),
+            "a slice can be lent only on its own stream, outside a capture".into(),
         )),
     }
 }

@@ -24,6 +24,7 @@ mod keep_alive;
 mod kernel;
 mod lent;
 mod nvrtc;
+mod queue;
 mod recording;
 mod timer;
 

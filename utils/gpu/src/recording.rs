@@ -14,6 +14,7 @@ use crate::{Driver, Error, Gpu, Result};
 /// It borrows the closure that it captured, and holds the buffers and kernels that the closure used.
 /// One from [`Self::capture_owned`] borrows nothing, and so can be stored and sent to another thread.
 pub struct Recording<'work> {
+    gpu: Gpu,
     graph: CudaGraph,
     used: Arc<Kept>,
     work: PhantomData<&'work ()>,
@@ -30,7 +31,7 @@ impl Recording<'static> {
     ) -> Result<Self, E> {
         let Recording { graph, used, .. } = Recording::capture(gpu, 1, &work)?;
         used.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(work));
-        Ok(Recording { graph, used, work: PhantomData })
+        Ok(Recording { gpu: gpu.clone(), graph, used, work: PhantomData })
     }
 }
 
@@ -45,12 +46,12 @@ impl<'work> Recording<'work> {
         let used = Collector::start(capture_number(gpu.stream())?);
         (0..repeats).try_for_each(|_| work())?;
         let graph = capture.end()?.ok_or_else(|| Error::Invalid("nothing was captured".into()))?;
-        Ok(Recording { graph, used: used.0.clone(), work: PhantomData })
+        Ok(Recording { gpu: gpu.clone(), graph, used: used.0.clone(), work: PhantomData })
     }
 
     /// Queues the captured work.
     pub fn replay(&self) -> Result<()> {
-        Ok(self.graph.launch()?)
+        self.gpu.queue(|| Ok(self.graph.launch()?))
     }
 
     /// Each node in order: a kernel's mangled name, `memset` or `memcpy`. Needs a 12.3 driver.

@@ -120,24 +120,9 @@ impl Calls {
         let [x, w, b, y] = pointers([&inputs.x, &inputs.w, &inputs.b, y]);
         let ([batch, dim, len], dtype) = raw_sizes(conv.sizes);
         // SAFETY: every buffer was checked against these sizes, which fit a C int.
-        check(
-            unsafe {
-                call(
-                    stream(gpu)?,
-                    x,
-                    w,
-                    b,
-                    y,
-                    batch,
-                    dim,
-                    len,
-                    conv.width as c_int,
-                    dtype,
-                    activation(conv),
-                )
-            },
-            name,
-        )
+        queue(gpu, name, |stream| unsafe {
+            call(stream, x, w, b, y, batch, dim, len, conv.width as c_int, dtype, activation(conv))
+        })
     }
 
     /// Queues the backward pass.
@@ -164,28 +149,25 @@ impl Calls {
             pointers([&inputs.x, &inputs.w, &inputs.b, dy, &to.dx, &to.dw, &to.db]);
         let (([batch, dim, len], dtype), width) = (raw_sizes(conv.sizes), conv.width as c_int);
         // SAFETY: every buffer was checked against these sizes, which fit a C int.
-        check(
-            unsafe {
-                call(
-                    stream(gpu)?,
-                    x,
-                    w,
-                    b,
-                    dy,
-                    dx,
-                    dw,
-                    db,
-                    batch,
-                    dim,
-                    len,
-                    width,
-                    dtype,
-                    F32,
-                    activation(conv),
-                )
-            },
-            name,
-        )
+        queue(gpu, name, |stream| unsafe {
+            call(
+                stream,
+                x,
+                w,
+                b,
+                dy,
+                dx,
+                dw,
+                db,
+                batch,
+                dim,
+                len,
+                width,
+                dtype,
+                F32,
+                activation(conv),
+            )
+        })
     }
 
     /// Queues the block's forward pass. Keep `y` for the backward pass.
@@ -205,10 +187,9 @@ impl Calls {
         let (([batch, dim, len], dtype), kp, km) =
             (raw_sizes(block.sizes), block.proj_width as c_int, block.mixer_width as c_int);
         // SAFETY: every buffer was checked against these sizes, which fit a C int.
-        let status = unsafe {
-            call(stream(gpu)?, x, proj, mixer, skip, y, gated, batch, dim, len, kp, km, dtype)
-        };
-        check(status, "cudnnB2BCausalConv1dForward")
+        queue(gpu, "cudnnB2BCausalConv1dForward", |stream| unsafe {
+            call(stream, x, proj, mixer, skip, y, gated, batch, dim, len, kp, km, dtype)
+        })
     }
 
     /// Queues the block's backward pass. `y` is the forward pass's, and `dy` the gradient of y_gated.
@@ -230,29 +211,12 @@ impl Calls {
         let (([batch, dim, len], dtype), kp, km) =
             (raw_sizes(block.sizes), block.proj_width as c_int, block.mixer_width as c_int);
         // SAFETY: every buffer was checked against these sizes, which fit a C int.
-        let status = unsafe {
+        queue(gpu, "cudnnB2BCausalConv1dBackward", |stream| unsafe {
             call(
-                stream(gpu)?,
-                x,
-                proj,
-                mixer,
-                skip,
-                y,
-                dy,
-                dx,
-                dproj,
-                dmixer,
-                dskip,
-                batch,
-                dim,
-                len,
-                kp,
-                km,
-                dtype,
-                F32,
+                stream, x, proj, mixer, skip, y, dy, dx, dproj, dmixer, dskip, batch, dim, len, kp,
+                km, dtype, F32,
             )
-        };
-        check(status, "cudnnB2BCausalConv1dBackward")
+        })
     }
 
     /// Whether [`Self::nwh_weight_order`] has to run a kernel, and so to compile one.
@@ -338,9 +302,12 @@ fn activation(conv: &Conv1d) -> RawActivation {
     }
 }
 
-fn stream(gpu: &Gpu) -> Result<cudnn_sys::cudaStream_t> {
-    gpu.prepare_to_queue()?;
-    Ok(gpu.stream().cu_stream().cast())
+fn queue(
+    gpu: &Gpu,
+    name: &str,
+    call: impl FnOnce(cudnn_sys::cudaStream_t) -> cudnnStatus_t,
+) -> Result<()> {
+    gpu.queue(|| check(call(gpu.stream().cu_stream().cast()), name))
 }
 
 /// These calls leave no last error text. They print their own account on stderr.

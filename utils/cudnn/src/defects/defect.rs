@@ -130,9 +130,9 @@ impl Defect {
         let places = on_engine.map(|seen| (seen.cudnn, seen.arch)).collect_vec();
         let may_be_renumbered = || match self.guard {
             _ if self.is_seen_at(place) => false,
-            Guard::Trial => false,
+            Guard::Trial | Guard::Fence => false,
             Guard::CompiledEngines => is_compiled(),
-            Guard::AllEngines | Guard::Fence => true,
+            Guard::AllEngines => true,
         };
         let found =
             Match { defect: self, is_seen: places.contains(&place), failed_trial: false, place };

@@ -162,7 +162,7 @@ pub static KNOWN: &[Defect] = &[
         id: "pointwise-batch-unwritten",
         symptom: Symptom::Wrong,
         description: "A graph of pointwise operations alone, on three axes with a broadcast bias, writes only its first batch entry.",
-        remedy: "Fuse the operations into the product before them, or fold the batch into the rows. `GraphBuilder::build` folds it where that is exact.",
+        remedy: "Fuse the operations into the product before them, or fold the batch into the rows. `GraphBuilder::build` does that where it is exact. Otherwise run the entries of the batch one by one.",
         seen: &[hopper(91400, &[1]), hopper(91900, &[1])],
         reproducer: Some(
             "--family matmul --batch 2 --m 8 --n 8 --k 8 --epilogue bias --dtype f32 --unfused",

@@ -1,6 +1,6 @@
 //! The defects that a plan could show, and keeping such a plan from its caller.
 
-use super::defect::{Guard, Match};
+use super::defect::{Defect, Guard, Match};
 use super::trials;
 use crate::{Error, Graph, Plan, PlanTag, Result, Version};
 
@@ -26,6 +26,13 @@ impl Graph {
         found.map_or(Ok(()), |found| Err(Error::Defect(found)))
     }
 
+    /// A defect that it meets, and that only a trial on this GPU can rule out.
+    pub(crate) fn untried_defect(&self) -> Option<&'static Defect> {
+        let is_open =
+            |defect: &&Defect| defect.guard == Guard::Trial && !defect.is_seen_at(self.place());
+        self.defects().iter().copied().find(is_open).filter(|_| self.target().handle().is_some())
+    }
+
     fn place(&self) -> (Version, u32) {
         (self.target().cudnn().version(), self.target().arch())
     }
@@ -34,12 +41,8 @@ impl Graph {
 impl Plan {
     /// Refuses it if it fails a trial, where its graph meets a defect that has not been seen here.
     pub(crate) fn try_out(&self) -> Result<()> {
-        let (graph, place) = (self.graph(), self.graph().place());
-        let mut unsettled = graph
-            .defects()
-            .iter()
-            .filter(|defect| defect.guard == Guard::Trial && !defect.is_seen_at(place));
-        match unsettled.next().filter(|_| graph.target().handle().is_some()) {
+        let place = self.graph().place();
+        match self.graph().untried_defect() {
             Some(defect) if !trials::is_sound(self)? => {
                 Err(Error::Defect(Match { defect, is_seen: false, failed_trial: true, place }))
             }

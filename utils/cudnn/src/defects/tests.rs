@@ -51,7 +51,8 @@ fn a_batch_is_folded_only_where_that_describes_the_same_memory() {
     );
     let last_tokens = spec(DataType::F32, &[4, 1, 512]).with_strides(&[65536, 512, 1]);
     assert_eq!(folded(last_tokens, [1, 1, 512]).unwrap()[..5], [1, 4, 512, 65536, 1]);
-    assert_eq!(folded(x.clone().with_strides(&[70000, 512, 1]), [1, 1, 512]), None);
+    let as_image = folded(x.clone().with_strides(&[70000, 512, 1]), [1, 1, 512]).unwrap();
+    assert_eq!(as_image[..7], [4, 512, 128, 1, 1, 512, 512]);
     assert_eq!(folded(x, [1, 128, 1]), None);
 }
 

@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 
 use crate::graph::Call;
 use crate::trial::{self, Input, Outcome, Output, POISON, Trial};
-use crate::{Graph, GraphBuilder, Origin, Plan, Result, TensorInfo};
+use crate::{Attention, Graph, GraphBuilder, Mask, Origin, Plan, Result, TensorInfo};
 
 /// How many elements of an output are worked out on the host, and the most terms in all of them.
 const SAMPLES: u64 = 128;
@@ -130,13 +130,22 @@ fn attends_rightly(graph: &GraphBuilder, call: &Call, output: &Output) -> bool {
         return result >= 3 || finite.count() as u64 >= spec.elements();
     }
     let [queries, keys] = graph.longest(call);
-    // With more queries than keys, a mask may leave some of them none to see.
-    if result > 0 || queries > keys {
+    let Attention { mask, window, dropout, .. } = call.options;
+    let may_see_no_key = queries > keys && (mask == Mask::BottomRight || window.is_some());
+    if result > 0 || may_see_no_key {
         return true;
     }
-    let count = spec.elements() as f64;
-    let mean = finite.clone().sum::<f64>() / count;
-    let variance = finite.map(|value| (value - mean).powi(2)).sum::<f64>() / count;
-    let rows = count / spec.dims()[3] as f64;
-    (mean - 1.0).abs() <= 1.0 / 128.0 + 6.0 * (variance / rows).sqrt() + 16.0 / rows
+    // This is at least the mean, over the queries, of one over the number of keys that each sees.
+    let concentration = match (mask, window) {
+        (Mask::None, None) => 1.0 / keys as f64,
+        _ => {
+            ((queries as f64).ln() + 1.0)
+                / queries.min(keys).min(window.map_or(keys, u64::from)) as f64
+        }
+    };
+    let (count, drops) =
+        (spec.elements() as f64, dropout.map_or(0.0, |dropout| dropout.probability));
+    let one_weight = concentration / (1.0 - drops) * spec.dims()[3] as f64 / count;
+    let chance = 6.0 * (drops * one_weight).sqrt() + 3.0 * one_weight;
+    (finite.sum::<f64>() / count - 1.0).abs() <= 1.0 / 128.0 + chance
 }

@@ -6,11 +6,20 @@ use crate::support::*;
 
 const FIRST: Layout = Layout::ChannelsFirst;
 const LAST: Layout = Layout::ChannelsLast;
+/// Each repeats along the memory of [`biased`]'s x.
+const BIASES: [([u64; 3], Layout); 3] =
+    [([1, 1, 512], FIRST), ([1, 128, 512], FIRST), ([1, 128, 1], LAST)];
 
 fn wgrad(dtype: DataType, layout: Layout, [x, w]: [[u64; 4]; 2], conv: Conv) -> GraphBuilder {
     let dy = ("dy", TensorSpec::new(dtype, &conv.output_dims(&x, &w).unwrap(), layout));
     let x = ("x", TensorSpec::new(dtype, &x, layout));
     Graph::function("dw", [&x, &dy], |g, [x, dy]| g.conv_wgrad(x, dy, conv, &w))
+}
+
+fn biased(bias: [u64; 3], layout: Layout) -> GraphBuilder {
+    let inputs = [("x", [4, 128, 512]), ("b", bias)]
+        .map(|(name, dims)| (name, TensorSpec::new(DataType::F32, &dims, layout)));
+    Graph::function("y", inputs.each_ref(), |g, both| g.pointwise(Pointwise::Add, &both))
 }
 
 /// Its engine 20 is wrong.
@@ -80,12 +89,8 @@ fn on_gpu_find_never_returns_the_fast_and_wrong_engine_of_a_patch_embedding() {
 #[ignore = "needs a GPU"]
 fn on_gpu_a_bias_reaches_every_entry_of_a_batch() {
     let handle = handle();
-    for bias in [[1, 1, 512], [1, 128, 512]] {
-        let inputs = [("x", [4, 128, 512]), ("b", bias)]
-            .map(|(name, dims)| (name, TensorSpec::new(DataType::F32, &dims, FIRST)));
-        let graph =
-            Graph::function("y", inputs.each_ref(), |g, both| g.pointwise(Pointwise::Add, &both));
-        let plan = graph.plan(&handle.clone().into()).unwrap();
+    for (bias, layout) in BIASES {
+        let plan = biased(bias, layout).plan(&handle.clone().into()).unwrap();
         let (count, period) = (4 * 128 * 512, bias.iter().product::<u64>() as usize);
         let [x, b, y] =
             [count, period, count].map(|count| upload(&handle, (0..count).map(|at| at as f32)));
@@ -190,4 +195,17 @@ fn on_gpu_a_matmul_without_tf32_keeps_every_bit_of_its_operands() {
         }
     }
     assert!(checked > 0);
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_bias_on_three_axes_has_a_config_or_a_refusal_with_the_way_out() {
+    let refusal = |bias, layout| {
+        let graph = biased(bias, layout).build(&bundled("h100")).unwrap();
+        let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback]).unwrap();
+        let candidates = PlanFilter::new().without_compiling_for_profiles().build_all(&configs);
+        candidates.first_accepted().is_none().then(|| candidates.why_none(&graph))
+    };
+    assert_eq!(BIASES.map(|(bias, layout)| refusal(bias, layout)), [None, None, None]);
+    assert!(refusal([1, 128, 1], FIRST).unwrap().contains("one by one"));
 }

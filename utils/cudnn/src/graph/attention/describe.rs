@@ -77,6 +77,20 @@ impl GraphBuilder {
         let drops = options.dropout.map_or(0.0, |dropout| dropout.probability);
         require!((0.0..1.0).contains(&drops), "a dropout of {drops} is not from 0 to under 1");
 
+        let is_ragged = call.qkv.iter().any(|&tensor| self.is_ragged(tensor));
+        require!(!is_ragged || options.lengths.is_some(), "ragged tensors need lengths");
+        let of_q = self.info(call.qkv[0]).spec.dtype();
+        for (tensor, (dtype, size)) in
+            call.saved.into_iter().flatten().zip([(of_q, v[3]), (DataType::F32, 1), (of_q, v[3])])
+        {
+            let (TensorInfo { name, spec, .. }, dims) =
+                (self.info(tensor), [q[0], q[1], q[2], size]);
+            require!(
+                (spec.dtype(), spec.dims()) == (dtype, &dims[..]),
+                "{name} must be {dtype:?} of {dims:?}"
+            );
+        }
+
         let lengths = options.lengths.into_iter().flatten().map(|tensor| (tensor, 1));
         let tables = options.pages.into_iter().flatten().map(|table| (table, self.heads(table)[2]));
         for (tensor, each) in lengths.chain(tables) {
