@@ -24,6 +24,8 @@ use crate::{Invalid, require};
 
 /// With this few products in a sum, even a transform's error stays under half of one.
 const SPARSE_BUDGET: u64 = 16;
+/// With a relative error above this, not even the first digit can be trusted.
+const NO_DIGIT: f64 = 0.1;
 /// A tiny problem's outputs may all be zero by chance, so other inputs are tried this often.
 const REDRAWS: u64 = 24;
 
@@ -59,6 +61,8 @@ struct Subject<'a> {
     is_transformed: bool,
     /// Some trial could have failed it.
     is_tested: bool,
+    /// Why its result on the user's inputs says little, though it is within its bounds.
+    caution: Option<String>,
 }
 
 impl Checker {
@@ -105,15 +109,19 @@ impl Checker {
                 is_right: false,
                 is_transformed: false,
                 is_tested: false,
+                caution: None,
             });
         }
         self.witness.take();
         let exact = self.is_it_right(&mut subjects, machine)?;
         let ran = machine(self.given()?)?;
-        if self.source.load.is_some() {
-            subjects.iter().try_for_each(|subject| self.mind_range(subject.tensor, &*ran.0))?;
-        }
+        subjects.iter().try_for_each(|subject| self.mind_range(subject.tensor, &*ran.0))?;
         let mut verdict = how_accurate(&mut subjects, ran)?;
+        if verdict.passed() {
+            self.cautions
+                .borrow_mut()
+                .extend(subjects.iter_mut().filter_map(|subject| subject.caution.take()));
+        }
         self.note_failure(&verdict, self.given()?);
         verdict.fault = verdict.fault.or(exact
             .fault
@@ -162,8 +170,14 @@ impl Checker {
     pub fn judge(&self, name: &str, values: &[f64], shortcuts: Shortcuts) -> Result<Verdict> {
         let tensor = self.tensor(name)?;
         let results = HostResults::new(self.given()?, [(tensor.name, values.to_vec())].into());
-        let subject =
-            Subject { tensor, shortcuts, is_right: true, is_transformed: false, is_tested: true };
+        let subject = Subject {
+            tensor,
+            shortcuts,
+            is_right: true,
+            is_transformed: false,
+            is_tested: true,
+            caution: None,
+        };
         how_accurate(&mut [subject], (Box::new(results), None))
     }
 
@@ -222,22 +236,20 @@ impl Checker {
 
     /// An element that overflows or vanishes agrees with its reference whatever went into it.
     fn mind_range(&self, output: &TensorDef, results: &dyn Results) -> Result<()> {
-        let (name, dtype, count) = (output.name, output.storage.dtype, output.storage.elements());
-        let peak = results.magnitude(output)?.peak;
-        let overflows = |value: f64| (dtype.round(value) - value).abs() > 0.5 + value.abs() / 8.0;
-        let vanishes = |value: f64| value.abs() > f64::MIN_POSITIVE && dtype.round(value) == 0.0;
-        let (how, is_lost): (_, &dyn Fn(f64) -> bool) = if vanishes(peak) {
-            ("are too small for", &vanishes)
-        } else {
-            ("overflow", &overflows)
+        let (name, dtype) = (output.name, output.storage.dtype);
+        let magnitude = results.magnitude(output)?;
+        // Our own inputs saturate a few integers on purpose, to test the clamp.
+        let may_saturate = dtype == DType::I8 && self.source.load.is_none();
+        let size = if may_saturate { magnitude.rms } else { magnitude.peak };
+        let how = match dtype.round(size) {
+            0.0 if size > f64::MIN_POSITIVE => "are too small for",
+            stored if (stored - size).abs() > 0.5 + size / 8.0 => "overflow",
+            _ => return Ok(()),
         };
-        if is_lost(peak) {
-            let lost = results.trial().expected(name)?.0.iter().filter(|&&value| is_lost(value));
-            let lost = lost.count();
-            let caution =
-                format!("{lost} of {count} results in {name} {how} {dtype}, so they show little");
-            self.cautions.borrow_mut().insert(caution);
-        }
+        let peak = magnitude.peak;
+        self.cautions.borrow_mut().insert(format!(
+            "results in {name} {how} {dtype}, and show little: the largest is {peak:.1e}"
+        ));
         Ok(())
     }
 
@@ -313,7 +325,8 @@ fn how_accurate(subjects: &mut [Subject], (results, stray): Ran) -> Result<Verdi
     for subject in subjects {
         let expectation = subject.expectation(results)?;
         let declared = expectation.accurate(subject.shortcuts);
-        let (_, mut own) = subject.compare(results, declared)?;
+        let (found, mut own) = subject.compare(results, declared)?;
+        subject.caution = caution(subject.tensor, &expectation, &found, own.rel_error);
         // Where a run's own NaN spoiled the bound, the verdict already says so.
         require!(
             declared.absolute.is_finite() || !verdict.passed(),
@@ -335,6 +348,36 @@ fn how_accurate(subjects: &mut [Subject], (results, stray): Ran) -> Result<Verdi
         verdict = verdict.and(own);
     }
     Ok(verdict)
+}
+
+/// What must be said of a result that is infinite along with its reference, or has no right digit.
+fn caution(
+    output: &TensorDef,
+    expected: &Expectation,
+    found: &Differences,
+    error: f64,
+) -> Option<String> {
+    let (name, dtype, count) = (output.name, output.storage.dtype, output.storage.elements());
+    let (size, terms) = (expected.magnitude.rms, expected.scale.uncancelled);
+    let is_in_range = dtype.round(expected.magnitude.peak).is_finite()
+        && dtype.round(expected.magnitude.peak) != 0.0;
+    if found.infinite > 0 && is_in_range {
+        return Some(format!(
+            "{} of {count} results in {name} are infinite, because what they are computed from overflows {dtype}",
+            found.infinite
+        ));
+    }
+    let cause = match terms > 10.0 * size {
+        true => format!(
+            "terms of about {terms:.1e} cancel to {size:.1e}, which is less than their rounding"
+        ),
+        false if (dtype.round(size) - size).abs() > size / 100.0 && size < 1.0 => {
+            format!("{dtype} is too coarse for values of about {size:.1e}")
+        }
+        false => "on these inputs the formula magnifies the rounding of its earlier steps".into(),
+    };
+    (error > NO_DIGIT)
+        .then(|| format!("{name} keeps no digit, with a relative error of {error:.1e}: {cause}"))
 }
 
 impl Subject<'_> {

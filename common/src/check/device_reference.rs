@@ -88,6 +88,7 @@ impl Results for DeviceResults {
             has_fractions: found.fractional > 0,
             wrong_elements: found.wrong,
             first,
+            ..Differences::default()
         })
     }
 }

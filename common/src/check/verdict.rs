@@ -30,6 +30,8 @@ pub struct Differences {
     /// Whether any element is not a whole number.
     pub has_fractions: bool,
     pub wrong_elements: u64,
+    /// The elements that are rightly infinite, and so count in no sum.
+    pub infinite: u64,
     pub first: Vec<Mismatch>,
 }
 
@@ -50,6 +52,7 @@ impl Differences {
                 };
                 // An f16 result may rightly overflow, and then both sides are infinite.
                 if actual.is_infinite() && actual == dtype.round(expected) {
+                    found.infinite += 1;
                     continue;
                 }
                 let error = (actual - expected).abs();
@@ -85,6 +88,7 @@ impl Differences {
         self.drift += later.drift;
         self.has_fractions |= later.has_fractions;
         self.wrong_elements += later.wrong_elements;
+        self.infinite += later.infinite;
         self.first.extend(later.first);
         self.first.truncate(MISMATCHES_SHOWN);
         self

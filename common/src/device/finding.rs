@@ -84,6 +84,11 @@ impl Finding {
         Finding { severity, ..self }
     }
 
+    /// Whether it concerns a program that uses cuDNN, and not the machine or cuDNN itself.
+    pub fn is_about_a_program(&self) -> bool {
+        self.code.starts_with("program_")
+    }
+
     /// Explains why the driver did not load or start, or a GPU did not open.
     pub fn of_driver(error: &gpu::Error) -> Finding {
         let serves_cuda_12 = || {

@@ -7,4 +7,6 @@ pub mod host_memory;
 pub mod install;
 pub mod machine;
 pub mod open;
+pub mod pins;
 pub mod python;
+pub mod usual_times;

@@ -101,6 +101,11 @@ pub fn output_within(flag: &str, name: Option<&str>) -> Result<Option<PathBuf>, 
     for (other, theirs) in others.chain(variable.as_deref().map(|file| (ERRATA_VARIABLE, file))) {
         // Errata are added to, so writing them where they came from loses nothing.
         let adds = flag == "--write-errata" && ["--errata", ERRATA_VARIABLE].contains(&other);
+        let theirs = if theirs.as_os_str() == "-" && other == "--problems" {
+            Path::new("/dev/stdin")
+        } else {
+            theirs
+        };
         let is_a_name = other == "--device" && !theirs.exists();
         require!(
             other == flag || adds || is_a_name || !is_same(file, theirs),

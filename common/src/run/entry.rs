@@ -128,7 +128,12 @@ pub fn parse(name: &str, command: Command) -> Result<clap::ArgMatches, Invalid> 
         .args_override_self(true)
         .max_term_width(100);
     let has_common_flags = command.get_groups().any(|group| group.get_id() == "Flags");
-    command.try_get_matches_from(arguments::settle(has_common_flags)?).map_err(|error| {
+    matches(command, arguments::settle(has_common_flags)?)
+}
+
+/// Parses these words. For `--help` it prints that, and exits.
+pub fn matches(command: Command, words: Vec<std::ffi::OsString>) -> Result<ArgMatches, Invalid> {
+    command.try_get_matches_from(words).map_err(|error| {
         if !error.use_stderr() {
             output::require_written(error.print());
             std::process::exit(0);

@@ -109,6 +109,7 @@ impl Worker {
         assignment: &impl Serialize,
         partial: &mut impl FnMut(R),
     ) -> Result<(Answer<R>, Option<Crash>)> {
+        let mut has_started = self.running.is_some();
         let (mut process, mut line_in) = self.running.take().map_or_else(|| self.start(), Ok)?;
         // A worker that has already died is found out below.
         line_in.get_ref().write_all(format!("{}\n", serde_json::json!(assignment)).as_bytes()).ok();
@@ -121,7 +122,9 @@ impl Worker {
                 heard = Instant::now();
                 let event = serde_json::from_slice(&std::mem::take(&mut line));
                 match event.context("the worker's message is unreadable")? {
-                    Event::Opened(environment) => self.environment = environment,
+                    Event::Opened(environment) => {
+                        (self.environment, has_started) = (environment, true)
+                    }
                     Event::Trying(plan) => (suspect, limit) = (plan, self.limit),
                     Event::Patience(patience) => limit = patience.min(self.limit),
                     Event::Partial(so_far) => partial(so_far),
@@ -147,6 +150,13 @@ impl Worker {
         let (how, is_abandoned) = match ending {
             Ending::Interrupted => {
                 return Ok((Answer::Stopped(Status::Unavailable, "interrupted".into()), None));
+            }
+            // Until it has opened the device, it has asked cuDNN for nothing.
+            Ending::TimedOut(limit) if !has_started && suspect.is_none() => {
+                let reason = format!(
+                    "a worker did not start within the --time-limit of {limit:?}, so nothing was tested"
+                );
+                return Ok((Answer::Stopped(Status::Unavailable, reason), None));
             }
             Ending::TimedOut(patience) if patience < self.limit => {
                 (format!("given up after {patience:.1?}, and not checked"), true)

@@ -1,6 +1,9 @@
 //! Bad arguments and files end in exit 2, with a message that names the value.
 
+use std::io::Write;
+
 use common::catalogue::{LESSONS, TOOLS};
+use flate2::{Compression, write::GzEncoder};
 
 use crate::support::{Run, Sandbox, run};
 
@@ -34,6 +37,7 @@ fn bad_values_are_named() {
         ("cudnn_profile --time-limit 0", "no time"),
         ("cudnn_profile --tune 1", "--device host"),
         ("cudnn_profile --device h100 --csv /dev/null/plans.csv", "plans.csv: cannot write"),
+        ("run_attention --batch 2 --lengths 0,0", "at least one sequence"),
         ("run_dp4a --alpha nan", "alpha"),
         ("run_imma --layout nhwc", "nchw32"),
         ("run_causal_conv1d --width 257", "width is 257"),
@@ -86,4 +90,37 @@ fn a_damaged_profile_or_one_too_small_for_the_problem_is_refused() {
     run("run_from_heuristics --device t4 --input 64,1024,512,512 --filter 8,1024,1,1")
         .is("invalid")
         .because("Tesla T4 has");
+}
+
+#[test]
+fn a_small_file_that_stands_for_gigabytes_is_refused_under_a_memory_limit() {
+    let sandbox = Sandbox::new();
+    sandbox.write("reports/a.json", "");
+    sandbox.write("hosts.txt", format!("{}[1-199000]", "n".repeat(4000)));
+    let limited = |line: &str| Run::of(&mut sandbox.shell("ulimit -v 700000;", line)).is("invalid");
+    limited("cudnn_fleet reports --hosts hosts.txt").because("longer than");
+    for (start, unit) in [("", "\0"), ("", "line\n"), (r#"{"traceEvents": [{"name": ""#, "a")] {
+        let packed = |text: &str| {
+            let mut packer = GzEncoder::new(Vec::new(), Compression::best());
+            packer.write_all(text.as_bytes()).and_then(|()| packer.finish()).unwrap()
+        };
+        sandbox
+            .write("big.gz", [packed(start), packed(&unit.repeat(1 << 20)).repeat(4000)].concat());
+        limited("cudnn_profile --list --problems big.gz").because("big.gz");
+    }
+}
+
+#[test]
+fn a_result_that_overflows_or_keeps_no_digit_is_named() {
+    run("run_norm --device host --kind layer --input 8,2 --eps 1e-12 --fill extreme")
+        .says("keeps no digit");
+    run("run_transformer_block --device host --dtype f16 --fill integers")
+        .says("results in y overflow f16");
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_worker_that_had_no_time_to_start_is_no_failure_of_cudnns() {
+    let ran = run("cudnn_stress --hunt 3s --time-limit 0.001 --device h100").is("unavailable");
+    assert!(!ran.because("--time-limit").stderr.contains("0.0.0"));
 }

@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use crate::support::{Run, Sandbox, folder_in, run};
 
-const PACKAGES: &str = ".venv/lib/python3.12/site-packages";
+pub const PACKAGES: &str = ".venv/lib/python3.12/site-packages";
 
-fn link(sandbox: &Sandbox, from: &Path, to: &str) {
+pub fn link(sandbox: &Sandbox, from: &Path, to: &str) {
     fs::create_dir_all(sandbox.path(to).parent().unwrap()).unwrap();
     fs::remove_file(sandbox.path(to)).ok();
     symlink(from, sandbox.path(to)).unwrap();
@@ -38,21 +38,21 @@ fn install(sandbox: &Sandbox, variable: &str) {
     }
 }
 
-fn venv_with(variable: &str) -> Sandbox {
+pub fn venv_with(variable: &str) -> Sandbox {
     let sandbox = Sandbox::new();
     install(&sandbox, variable);
     sandbox.write(".venv/bin/python", "");
     sandbox
 }
 
-fn inside(sandbox: &Sandbox, line: &str) -> Command {
+pub fn inside(sandbox: &Sandbox, line: &str) -> Command {
     let mut command = sandbox.command(line);
     command.env("PATH", "").env_remove("CUDNN_PATH").env_remove("LD_LIBRARY_PATH");
     command
 }
 
 #[track_caller]
-fn fix_of(ran: &Run, code: &str, severity: &str) -> String {
+pub fn fix_of(ran: &Run, code: &str, severity: &str) -> String {
     let found: Vec<&Value> =
         ran.list("findings").iter().filter(|found| found["code"] == code).collect();
     assert!(!found.is_empty() && found[0]["severity"] == severity, "{}", ran.stderr);
@@ -134,11 +134,9 @@ fn with_old_wheels_on_a_bare_machine_pins_and_shadows_are_warned_of() {
     for code in ["cudnn_shadowed", "cudnn_version_mismatch"] {
         assert!(fix_of(&ran, code, "warning").ends_with("out of LD_LIBRARY_PATH."));
     }
+    // Another package may have asked for the newer one, and it serves this one too.
     pin("9.1.0.70");
-    let ran = Run::of(&mut doctor()).is("healthy").says("torch 2.8.0 needs");
-    assert!(
-        fix_of(&ran, "cudnn_version_mismatch", "warning").ends_with("nvidia-cudnn-cu12==9.1.0.70")
-    );
+    assert!(!Run::of(&mut doctor()).is("healthy").stderr.contains("cudnn_version_mismatch"));
 }
 
 #[test]

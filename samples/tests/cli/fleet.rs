@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::support::{Run, Sandbox, released};
 
 /// Eight GPUs, whose load times scatter by 4% and whose lessons' times scatter tenfold.
-fn node(number: u64) -> Value {
+pub fn node(number: u64) -> Value {
     let mut report: Value =
         serde_json::from_slice(&std::fs::read(released("report.json")).unwrap()).unwrap();
     let (one, mut random) = (report.clone(), ChaCha8Rng::seed_from_u64(number));
@@ -16,6 +16,7 @@ fn node(number: u64) -> Value {
     for index in 0..8 {
         gpus.push(one["gpus"][0].clone());
         gpus[index]["index"] = index.into();
+        gpus[index]["uuid"] = format!("GPU-{number}-{index}").into();
         for mut result in one["results"].as_array().unwrap().iter().cloned() {
             let factor = if result["sample"] == "load" {
                 random.random_range(0.96..1.04)
@@ -57,7 +58,7 @@ fn fleet(count: u64, change: impl Fn(u64, &mut Value)) -> Sandbox {
     sandbox
 }
 
-fn outliers(ran: &Run) -> Vec<String> {
+pub fn outliers(ran: &Run) -> Vec<String> {
     ran.list("outliers")
         .iter()
         .map(|odd| format!("{} {} {}", odd["kind"], odd["host"], odd["gpu"]).replace('"', ""))
@@ -162,5 +163,127 @@ fn bad_input_is_refused() {
         ("reports --html reports/gpu001.json", "would replace a report"),
     ] {
         sandbox.run(&format!("cudnn_fleet {arguments}")).is("invalid").because(words);
+    }
+}
+
+fn drop_results(report: &mut Value, is_dropped: impl Fn(&Value) -> bool) {
+    report["results"].as_array_mut().unwrap().retain(|result| !is_dropped(result));
+}
+
+fn slow_down(report: &mut Value, factor: f64) {
+    for gpu in 0..8 {
+        let micros = &mut task(report, "load", gpu)["time_us"];
+        *micros = (micros.as_f64().unwrap() * factor).into();
+    }
+}
+
+#[test]
+fn a_node_that_says_passed_is_named_for_whatever_its_report_does_not_show() {
+    type Change = fn(&mut Value);
+    let cases: [(Change, &str, &str); 10] = [
+        (
+            |report| drop_results(report, |result| result["sample"] == "run_imma"),
+            "not_tested gpu002 null",
+            "did not run run_imma",
+        ),
+        (
+            |report| drop_results(report, |result| result["device"] == 6),
+            "not_tested gpu002 6",
+            "it has no results",
+        ),
+        (
+            |report| task(report, "run_dp4a", 3)["status"] = "skipped".into(),
+            "not_tested gpu002 3",
+            "skipped run_dp4a",
+        ),
+        (
+            |report| task(report, "load", 1)["time_us"] = Value::Null,
+            "not_tested gpu002 1",
+            "timed no load task",
+        ),
+        (|report| report["pci_cards"] = 9.into(), "not_tested gpu002 null", "9 NVIDIA GPUs"),
+        (|report| report["time"] = "2020-01-01T00:00:00Z".into(), "stale gpu002 null", "2020"),
+        (|report| report["time"] = "2999-01-01T00:00:00Z".into(), "stale gpu002 null", "2999"),
+        (|report| report["time"] = "".into(), "stale gpu002 null", "no time"),
+        (
+            |report| report["level_tasks"] = json!(["load", "run_newer"]),
+            "not_tested gpu002 null",
+            "run_newer",
+        ),
+        (
+            |report| {
+                report["gpus"][4]["health"] = json!({"pcie_generation": 5, "max_pcie_generation": 5,
+                                                     "pcie_width": 8, "max_pcie_width": 16})
+            },
+            "unhealthy gpu002 4",
+            "PCIe 5 x8",
+        ),
+    ];
+    for (count, (change, odd, words)) in [2, 5].into_iter().cartesian_product(cases) {
+        let sandbox = fleet(count, |number, report| {
+            if number == 2 {
+                change(report)
+            }
+        });
+        let ran = sandbox.run("cudnn_fleet reports").is("failed").says(words);
+        assert_eq!(outliers(&ran), [odd], "{words}");
+    }
+}
+
+#[test]
+fn a_fleet_that_ran_part_of_the_suite_everywhere_has_not_passed() {
+    let sandbox = fleet(3, |_, report| drop_results(report, |result| result["sample"] != "load"));
+    sandbox.run("cudnn_fleet reports").is("failed").because("0 of 3 nodes passed");
+}
+
+#[test]
+fn a_node_at_another_level_is_not_comparable_and_its_slowness_still_shows() {
+    for count in [2, 5] {
+        let sandbox = fleet(count, |number, report| match number {
+            1 => (report["level"], _) = ("quick".into(), slow_down(report, 1.6)),
+            _ => report["level"] = "full".into(),
+        });
+        let found = outliers(&sandbox.run("cudnn_fleet reports").is("failed"));
+        assert_eq!(found[..2], ["not_comparable gpu001 null", "slow gpu001 0"]);
+    }
+}
+
+#[test]
+fn two_nodes_show_a_slower_one_and_the_usual_times_show_both() {
+    let sandbox = fleet(2, |number, report| slow_down(report, [1.0, 1.45][number as usize - 1]));
+    let found = outliers(&sandbox.run("cudnn_fleet reports").is("failed"));
+    assert_eq!(found, (0..8).map(|gpu| format!("slow gpu002 {gpu}")).collect_vec());
+    fleet(2, |_, report| slow_down(report, 1.45))
+        .run("cudnn_fleet reports")
+        .says("gpu[001-002]: the median NVIDIA H100");
+}
+
+#[test]
+fn one_report_does_not_stand_for_two_hosts_of_one_short_name() {
+    for (host, odd) in [
+        ("a", &["ambiguous a.east.example null", "ambiguous a.west.example null"][..]),
+        ("a.east.example", &["missing a.west.example null"]),
+    ] {
+        let sandbox = fleet(1, |_, report| report["host"] = host.into());
+        sandbox.write("hosts.txt", "a.east.example\na.west.example");
+        assert_eq!(outliers(&sandbox.run("cudnn_fleet reports --hosts hosts.txt")), odd);
+    }
+}
+
+#[test]
+fn only_a_later_run_of_the_same_machine_replaces_a_failure() {
+    let judge = |other_gpus: bool, time: Option<&str>, name: &str| {
+        let sandbox = fleet(1, |_, report| fail(report, "run_dp4a", 0, "wrong"));
+        let mut second = node(if other_gpus { 2 } else { 1 });
+        second["host"] = "gpu001".into();
+        second["time"] = time.map_or(second["time"].clone(), Value::from);
+        sandbox.write(&format!("reports/{name}.json"), second.to_string());
+        outliers(&sandbox.run("cudnn_fleet reports"))
+    };
+    let later = "2026-12-26T10:00:00Z";
+    for name in ["a", "z"] {
+        assert_eq!(judge(false, None, name), ["failed gpu001 0"]);
+        assert_eq!(judge(true, Some(later), name), ["failed gpu001 0", "ambiguous gpu001 null"]);
+        assert_eq!(judge(false, Some(later), name), [""; 0]);
     }
 }

@@ -26,6 +26,7 @@ const KEYS: [&str; 9] = [
 fn every_lesson_runs_on_the_host_and_says_that_no_gpu_was_tested() {
     in_parallel(LESSONS, |lesson| {
         let ran = run(&format!("{} --device host", lesson.name)).is("host_only");
+        assert!(!ran.stderr.contains("warning"), "{}", ran.stderr);
         assert!(ran.stderr.trim_end().ends_with("No GPU was tested."), "{}", ran.stderr);
         assert!(
             KEYS.iter().all(|key| ran.json.get(key).is_some()) && ran.json["sample"] == lesson.name

@@ -17,7 +17,7 @@ const REPORT: &str = r#"report() {
            "time_us": '$3', "plans": [{"tag": "ConvFwd_eng1", "outcome": "'$2'"}]}'
     exit $4
 }"#;
-const PASS: &str = "report passed passed 10 0";
+pub const PASS: &str = "report passed passed 10 0";
 const TWO: &str = "--only run_dp4a,run_imma";
 const SKIP: &str = "report skipped built null 77";
 const B2B: &str = "run_b2b_causal_conv1d";
@@ -26,10 +26,10 @@ fn too_old_for_b2b(checkup: &mut Value) {
     checkup["installs"] = json!([{"version": 91900, "in_use": true}]);
 }
 
-struct Machine(Sandbox);
+pub struct Machine(pub Sandbox);
 
 impl Machine {
-    fn with(gpus: usize, change: impl FnOnce(&mut Value)) -> Machine {
+    pub fn with(gpus: usize, change: impl FnOnce(&mut Value)) -> Machine {
         let gpu = |index| json!({"index": index, "name": "Test GPU", "arch": 90, "uuid": format!("GPU-{index}"), "pci_address": format!("0000:0{index}:00.0")});
         let mut checkup = json!({"gpus": (0..gpus).map(gpu).collect_vec(), "pci_cards": gpus});
         change(&mut checkup);
@@ -41,11 +41,11 @@ impl Machine {
         machine
     }
 
-    fn new(gpus: usize) -> Machine {
+    pub fn new(gpus: usize) -> Machine {
         Machine::with(gpus, |_| ())
     }
 
-    fn child(&self, name: &str, body: &str) {
+    pub fn child(&self, name: &str, body: &str) {
         self.0.script(&format!("bin/{name}"), &format!("{REPORT}\n{body}"));
     }
 
@@ -56,7 +56,7 @@ impl Machine {
         self.smoke(&format!("--only {}", names.join(","))).is("passed");
     }
 
-    fn smoke(&self, flags: &str) -> Run {
+    pub fn smoke(&self, flags: &str) -> Run {
         self.0.run(&format!("cudnn_smoke --bin-dir bin {flags}"))
     }
 }
@@ -78,7 +78,7 @@ fn a_good_machine_passes_with_its_identity_in_both_reports() {
     machine
         .smoke("--expect-gpus 8 --only run_dp4a")
         .is("failed")
-        .because("--expect-gpus is 8. CUDA sees 2");
+        .because("--expect-gpus is 8, and the number found is 2");
 }
 
 #[test]
@@ -281,28 +281,6 @@ fn the_real_samples_plan_on_a_profile() {
     run("cudnn_smoke --device h100 --level full --only run_from,load,sweep-wgrad,reported")
         .is("planned")
         .because("No GPU was tested");
-}
-
-#[test]
-fn a_report_is_left_under_slurms_node_name_however_the_run_ends() {
-    let machine = Machine::new(1);
-    for (body, flags, status) in
-        [(PASS, "", "passed"), ("exit 9", "", "failed"), (PASS, "--jobs 0", "invalid")]
-    {
-        machine.child("run_dp4a", body);
-        let mut smoke = machine.0.command(&format!("cudnn_smoke --bin-dir bin --only run_dp4a --report-dir new/reports --prometheus m.prom {flags}"));
-        let ran = Run::of(smoke.env("SLURMD_NODENAME", "gpu017")).is(status);
-        assert_eq!(
-            serde_json::from_str::<Value>(&machine.0.read("new/reports/gpu017.json")).unwrap(),
-            ran.json
-        );
-        assert!(
-            machine
-                .0
-                .read("m.prom")
-                .contains(&format!("\ncudnn_smoke_passed {}\n", u8::from(status == "passed")))
-        );
-    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::time::Duration;
 
 use rayon::prelude::*;
 use serde_json::Value;
@@ -87,6 +88,12 @@ impl Sandbox {
 
 pub fn run(line: &str) -> Run {
     Sandbox::new().run(line)
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, has_happened: impl Fn() -> bool) {
+    let mut tries = (0..3000).inspect(|_| std::thread::sleep(Duration::from_millis(20)));
+    assert!(tries.any(|_| has_happened()), "waited in vain until {what}");
 }
 
 /// The global pool's threads would send a failure's message to whichever test started them.

@@ -108,7 +108,7 @@ fn bad_shapes_are_named() {
         ("run_pooling --window 12", "--window 12,12"),
         ("run_pooling --pad 1,1,1", "--pad 1,1,1"),
         ("run_attention --kv-heads 3", "--kv-heads 3"),
-        ("run_attention --lengths 5,9 --seq-len 8", "--lengths has 9"),
+        ("run_attention --lengths 5,9 --seq-len 8", "longer than --seq-len 8"),
         ("run_attention --lengths 5,9 --batch 3", "--batch 3"),
         ("run_attention --ragged", "needs --lengths"),
         ("run_attention --dropout 1", "--dropout 1"),

@@ -65,7 +65,7 @@ pub fn folders() -> impl Iterator<Item = Location> {
     type List = fn() -> Vec<PathBuf>;
     let sources: [(&str, List); 7] = [
         ("LD_LIBRARY_PATH", library_path),
-        ("the loader's cache", loader_cache),
+        ("the loader's cache", || system_folders("libcudnn")),
         ("the active venv", || active("VIRTUAL_ENV")),
         ("the active conda environment", || active("CONDA_PREFIX")),
         ("python3's packages", python_wheels),
@@ -116,21 +116,23 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-fn library_path() -> Vec<PathBuf> {
+/// The folders of `LD_LIBRARY_PATH`.
+pub fn library_path() -> Vec<PathBuf> {
     let folders = variable("LD_LIBRARY_PATH").map(|path| env::split_paths(&path).collect_vec());
     folders.into_iter().flatten().filter(|folder| !folder.as_os_str().is_empty()).collect()
 }
 
-fn loader_cache() -> Vec<PathBuf> {
+/// The folders in which the loader's cache has a library with this in its name, and then its own.
+pub fn system_folders(name: &str) -> Vec<PathBuf> {
     let listing =
         output_of(Command::new("/sbin/ldconfig").arg("-p"), TIME_LIMIT).unwrap_or_default();
     let files = listing
         .lines()
-        .filter(|line| line.contains("libcudnn"))
+        .filter(|line| line.contains(name))
         .filter_map(|line| line.split_once("=> "));
     let cached = files.filter_map(|(_, file)| Some(Path::new(file).parent()?.to_owned()));
     let multiarch = format!("/usr/lib/{}-linux-gnu", env::consts::ARCH);
-    cached.chain([multiarch.into(), "/usr/lib64".into()]).collect()
+    cached.chain([multiarch.into(), "/usr/lib64".into()]).unique().collect()
 }
 
 fn active(name: &str) -> Vec<PathBuf> {
@@ -140,7 +142,8 @@ fn active(name: &str) -> Vec<PathBuf> {
 /// The places in a venv or a conda environment.
 fn environment(prefix: &Path) -> Vec<PathBuf> {
     let lib = prefix.join("lib");
-    let packages = entries(&lib).into_iter().map(|python| python.join("site-packages"));
+    let pythons = [entries(&lib), entries(&prefix.join("lib64"))].concat();
+    let packages = pythons.into_iter().map(|python| python.join("site-packages"));
     packages
         .filter(|packages| packages.is_dir())
         .map(|packages| packages.join(WHEEL))

@@ -132,7 +132,12 @@ impl HeadFlags {
                 "--lengths {lengths} does not have --batch {batch} values"
             );
             let longest = lengths.0.iter().copied().max().unwrap_or(0);
-            require_sizes(&[("lengths", longest)], seq_len.max(kv_len).min(1 << 24))?;
+            require!(longest > 0, "--lengths {lengths}: at least one sequence must have a token");
+            require_sizes(&[("lengths", longest)], 1 << 24)?;
+            require!(
+                longest <= seq_len.max(kv_len),
+                "--lengths {lengths} has one that is longer than --seq-len {seq_len}"
+            );
         }
         require_sizes(&[("seq-len", seq_len), ("kv-len", kv_len)], 1 << 24)?;
         Ok(Attend {

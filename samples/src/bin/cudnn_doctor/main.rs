@@ -1,7 +1,9 @@
 //! Says whether this machine's driver, GPUs and cuDNN can work together, and if not, why.
 
 mod environments;
+mod loader;
 mod probes;
+mod programs;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -21,6 +23,9 @@ use cudnn::search::{self, Location};
 use cudnn::{Build, Needs, Version};
 use itertools::Itertools;
 use rayon::prelude::*;
+
+use crate::environments::Place;
+use crate::probes::DriverAnswer;
 
 /// Check the driver, the GPUs and every cuDNN on this machine. Exits 3 if it finds an error.
 #[derive(Parser)]
@@ -52,7 +57,17 @@ fn main() -> ExitCode {
         (Checkup::default(), machine::Stamp::now());
     let mut run = || -> Result<()> {
         let args = Args::from_arg_matches(&entry::parse(env!("CARGO_BIN_NAME"), Args::command())?)?;
-        let profile = examine(&args, &mut checkup);
+        let everywhere = || {
+            let found = install::named(args.cudnn.as_deref()).into_iter().chain(search::folders());
+            let identified = |location: Location| (install::identify(&location).ok(), location);
+            found.collect_vec().into_par_iter().map(identified).collect::<Vec<_>>()
+        };
+        let (driver, places) = rayon::join(probes::driver, everywhere);
+        let (profile, of_programs) = rayon::join(
+            || examine(&args, driver, &places, &mut checkup),
+            || environments::programs_failures(&places),
+        );
+        checkup.findings.extend(of_programs);
         print(&checkup);
         match (&args.save_profile, profile) {
             (Some(file), Some(profile)) => {
@@ -74,7 +89,12 @@ fn main() -> ExitCode {
     };
     match &reason {
         Some(reason) => output::aside(format_args!("{status}: {reason}")),
-        None => say!("healthy: no error found. Nothing was computed; run_all.sh does that."),
+        None => {
+            let warnings =
+                checkup.findings.iter().filter(|finding| finding.severity == Severity::Warning);
+            let warnings = output::count(warnings.count(), "warning");
+            say!("healthy: no error and {warnings}. Nothing was computed; run_all.sh does that.")
+        }
     }
     let mut report = serde_json::json!(checkup);
     (report["schema"], report["status"], report["reason"]) =
@@ -86,13 +106,12 @@ fn main() -> ExitCode {
 }
 
 /// Fills in the checkup, going on after each finding. Returns a GPU's profile if one could be read.
-fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
-    let everywhere = || {
-        let found = install::named(args.cudnn.as_deref()).into_iter().chain(search::folders());
-        let identified = |location: Location| (install::identify(&location).ok(), location);
-        found.collect_vec().into_par_iter().map(identified).collect::<Vec<_>>()
-    };
-    let (driver, places) = rayon::join(probes::driver, everywhere);
+fn examine(
+    args: &Args,
+    driver: DriverAnswer,
+    places: &[Place],
+    checkup: &mut Checkup,
+) -> Option<String> {
     let installs = places.iter().filter(|(_, location)| location.has_cudnn());
     let installs = installs.unique_by(|(_, at)| at.folder.canonicalize().ok()).collect_vec();
     let cuda = driver.info.as_ref().and_then(|info| info.cuda_version);
@@ -131,7 +150,7 @@ fn examine(args: &Args, checkup: &mut Checkup) -> Option<String> {
         });
     }
     let is_stand_in = chosen.as_ref().is_none_or(|chosen| chosen.source == search::FETCHED);
-    let of_python = environments::examine(&places, |place| is_stand_in || is_chosen(place));
+    let of_python = environments::damages(places, |place| is_stand_in || is_chosen(place));
     // An environment's metadata says more of a lost library than the search or the loader can.
     let is_explained = |finding: &Finding| {
         of_python.iter().any(|better| better.code == finding.code && better.fix == finding.fix)

@@ -1,11 +1,24 @@
 //! Node names in Slurm's form, such as `gpu[017,090-093]`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use common::{Invalid, require};
 use itertools::Itertools;
 
 const MOST_HOSTS: usize = 200_000;
+/// As in the DNS.
+const LONGEST_NAME: usize = 253;
+
+/// Every name in a file.
+pub fn read(file: &Path) -> Result<Vec<String>, files::Error> {
+    expand(&files::read_text(file)?).map_err(|cause| files::Error::new(file, cause))
+}
+
+/// What sorts gpu9 before gpu10.
+pub fn order(host: &str) -> (String, usize, String) {
+    (host.trim_end_matches(|c: char| c.is_ascii_digit()).into(), host.len(), host.into())
+}
 
 /// Every name in a text, with spaces, commas or lines between them. A `#` starts a comment.
 pub fn expand(text: &str) -> Result<Vec<String>, Invalid> {
@@ -28,11 +41,18 @@ pub fn expand(text: &str) -> Result<Vec<String>, Invalid> {
 }
 
 fn expand_one(name: &str, room: usize) -> Result<Vec<String>, Invalid> {
-    let bad = || Invalid(format!("{name:?} is no name such as gpu7 or gpu[001-016,020]"));
+    let bad = || {
+        Invalid(format!("{:?} is no name such as gpu7 or gpu[001-016,020]", format!("{name:.80}")))
+    };
     let too_many = || Invalid(format!("there are more than {MOST_HOSTS} hosts"));
     let mut parts = name.split('[');
     let mut names = vec![parts.next().unwrap_or_default().to_owned()];
-    require!(name.len() <= 1 << 16 && !names[0].contains(']'), "{}", bad());
+    let require_short = |length: usize| {
+        require!(length <= LONGEST_NAME, "a name is longer than {LONGEST_NAME} letters");
+        Ok(())
+    };
+    require_short(names[0].len())?;
+    require!(!names[0].contains(']') && !name.contains(char::is_control), "{}", bad());
     for part in parts {
         let (ranges, suffix) =
             part.split_once(']').filter(|(_, suffix)| !suffix.contains(']')).ok_or_else(bad)?;
@@ -53,6 +73,8 @@ fn expand_one(name: &str, room: usize) -> Result<Vec<String>, Invalid> {
             numbers
                 .extend((from..=to).map(|number| format!("{number:0width$}", width = first.len())));
         }
+        let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
+        require_short(longest(&names) + longest(&numbers) + suffix.len())?;
         names = names
             .iter()
             .cartesian_product(&numbers)

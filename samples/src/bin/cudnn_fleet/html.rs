@@ -6,8 +6,9 @@ use common::report::status::Status;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
+use crate::hostlist;
 use crate::node::Node;
-use crate::outliers::Outlier;
+use crate::outlier::{Kind, Outlier};
 use crate::speed::{Peers, Times};
 use crate::summary::Summary;
 
@@ -53,11 +54,10 @@ pub fn page(
             .pad_using(1, |_| None);
         json!([host, gpus.map(cell).collect_vec()])
     };
-    let in_order = hosts.into_iter().sorted_by_key(|(host, _)| {
-        (host.trim_end_matches(|c: char| c.is_ascii_digit()), host.len())
-    });
+    let in_order = hosts.into_iter().sorted_by_cached_key(|(host, _)| hostlist::order(host));
     let context = minijinja::context! {
         summary, groups => summary.groups(), odd_hosts => summary.odd_hosts(),
+        kinds => Kind::ALL,
         rows => in_order.map(row).collect_vec(),
         spreads => times.iter().map(|(peers, times)| histogram(peers, times, limit)).collect_vec(),
     };
@@ -71,7 +71,7 @@ pub fn page(
 
 /// Positions are percentages of the plot. Heights are logarithmic, so that one GPU among thousands shows.
 fn histogram(
-    Peers { model, cudnn, level, task }: &Peers,
+    Peers { model, cudnn, task }: &Peers,
     Times { median, each }: &Times,
     limit: f64,
 ) -> Value {
@@ -87,7 +87,7 @@ fn histogram(
     });
     let cudnn = cudnn.map_or("unknown".into(), |version| cudnn::Version(version).to_string());
     json!({
-        "title": format!("{task} on {model}, cuDNN {cudnn}, {}", level.unwrap_or("any level")),
+        "title": format!("{task} on {model}, cuDNN {cudnn}"),
         "caption": format!("{}. The median is {median:.1} µs, and the limit {line:.1} µs.", common::report::output::count(each.len(), "GPU")),
         "least": format!("{least:.1} µs"), "most": format!("{most:.1} µs"),
         "limit": 100.0 * share(line), "width": 100.0 / BINS as f64, "bars": bars.collect_vec(),

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::hostlist::compress;
-use crate::outliers::{Kind, Outlier};
+use crate::outlier::{Kind, Outlier};
 
 /// Of each kind so many causes are shown, and of each cause so many examples.
 const CAUSES_SHOWN: usize = 5;
@@ -20,7 +20,7 @@ pub struct Summary {
     pub reason: String,
     /// With those that left no report that can be read.
     pub nodes: usize,
-    /// The nodes whose own run passed.
+    /// The nodes whose reports show that they passed.
     pub passed: usize,
     pub gpus: usize,
     pub outliers: Vec<Outlier>,
@@ -55,6 +55,12 @@ impl Summary {
                 (group.kind, std::cmp::Reverse(group.members.len()), group.cause)
             })
             .collect()
+    }
+
+    /// The nodes to run again.
+    pub fn unpassed(&self) -> Vec<String> {
+        let unpassed = self.outliers.iter().filter(|outlier| outlier.calls_for_another_run());
+        unpassed.map(|outlier| outlier.host.clone()).unique().collect()
     }
 
     /// The odd nodes, as `scontrol` takes them.

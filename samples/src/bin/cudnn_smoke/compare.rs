@@ -5,6 +5,7 @@ use std::path::Path;
 use common::catalogue::LOAD;
 use common::device::checkup::GpuInfo;
 use common::device::health::Health;
+use common::device::usual_times::usual_micros;
 use common::report::json::SCHEMA;
 use common::report::status::Status;
 use gpu::Timing;
@@ -29,6 +30,13 @@ pub fn slow_gpus(results: &[TaskResult], gpus: &[GpuInfo], limit: f64) -> Vec<Fa
                 .time_us
         };
         Some(Timing::of(peers.filter_map(of).collect())?.micros)
+    })
+}
+
+/// Like [`slow_gpus`], against a sound card of the same model. It shows GPUs that are all equally slow.
+pub fn behind_usual(results: &[TaskResult], gpus: &[GpuInfo], limit: f64) -> Vec<Fault> {
+    slower(results, gpus, limit, "a sound card of its model", |gpu, load| {
+        usual_micros(&gpu.name, &load.sample)
     })
 }
 

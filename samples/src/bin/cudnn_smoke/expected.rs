@@ -62,7 +62,7 @@ impl Expected {
         if let Some(count) =
             self.expect_gpus.filter(|&count| count != found && (found > 0 || !on_gpus))
         {
-            differs(None, format!("--expect-gpus is {count}"));
+            differs(None, format!("--expect-gpus is {count}, and the number found is {found}"));
         }
         let models = match on_gpus {
             true => checkup.gpus.iter().map(|gpu| (Some(gpu.index), &*gpu.name)).collect(),

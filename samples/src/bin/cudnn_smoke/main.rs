@@ -7,6 +7,7 @@ mod health;
 mod junit;
 mod prometheus;
 mod report;
+mod report_dir;
 mod result;
 mod runner;
 mod tasks;
@@ -36,6 +37,8 @@ use crate::runner::Runner;
 use crate::tasks::{Level, Task};
 
 fn main() -> ExitCode {
+    // This one must outlive its parent, so it comes before any that ties itself to that.
+    prometheus::answer_parent();
     health::answer_parent();
     let mut report = Report::new();
     match run(&mut report) {
@@ -54,17 +57,19 @@ fn main() -> ExitCode {
 
 /// Writes every file that can be written, and returns the first error. It needs no parsed arguments.
 fn write_files(report: &Report) -> Result<()> {
-    let write = |flag, name, contents: &dyn Fn(&Report) -> Result<String>| {
-        arguments::output_within(flag, name)?
+    let write = |flag, contents: &dyn Fn(&Report) -> Result<String>| {
+        arguments::output_of(flag)?
             .map_or(Ok(()), |file| Ok(files::write(&file, contents(report)?)?))
     };
     let own_name = format!("{}.json", report.stamp.host.replace('/', "_"));
+    let in_folder = || {
+        let file = arguments::output_within("--report-dir", Some(&own_name))?;
+        file.map_or(Ok(()), |file| report_dir::leave(&file, &serde_json::json!(report)))
+    };
     let written: [Result<()>; 3] = [
-        write("--report-dir", Some(&*own_name), &|report| {
-            Ok(format!("{}\n", serde_json::json!(report)))
-        }),
-        write("--junit", None, &junit::junit),
-        write("--prometheus", None, &|report| Ok(prometheus::metrics(report))),
+        in_folder(),
+        write("--junit", &junit::junit),
+        write("--prometheus", &|report| Ok(prometheus::metrics(report))),
     ];
     written.into_iter().collect()
 }
@@ -105,35 +110,50 @@ fn run(report: &mut Report) -> Result<bool> {
     );
     // A file that cannot be written is better refused now than after an hour's soak.
     (report.status, report.reason) = (Status::Unavailable, "the run did not finish".into());
-    write_files(report)?;
+    report.is_running = true;
+    let written = write_files(report);
+    report.is_running = false;
+    written?;
+    let _last_words = arguments::output_of("--prometheus")?
+        .map(|file| prometheus::LastWords::leave(&file, report))
+        .transpose()?;
 
     child::catch_interrupts()?;
     let started = Instant::now();
     report.level = Some(args.level);
+    report.level_tasks =
+        tasks::tasks(args.level, args.soak, |_| false).into_iter().map(|task| task.name).collect();
     report.checkup = call_doctor(&bin_dir, &args, &asked, on_gpus)?;
     let devices = if asked.is_empty() {
         report.checkup.gpus.iter().map(|gpu| Device::Gpu(gpu.index)).collect()
     } else {
         asked
     };
+    let watcher = on_gpus.then(|| health::Watcher::start(&report.checkup.gpus)).flatten();
     report.results = run_tasks(&args, bin_dir, &devices, &report.checkup)?;
     let (results, gpus) = (&report.results, &mut report.checkup.gpus);
-    report.faults = health::update(gpus, results);
+    let [faults, mut warnings] = health::update(gpus, results, watcher);
+    report.faults = faults;
     report.seconds = started.elapsed().as_secs_f64();
 
     let slow = compare::slow_gpus(results, gpus, args.max_slowdown.unwrap_or(compare::SLOWER));
     if let Some(limit) = args.max_slowdown {
-        report.faults.extend(slow);
+        report.faults.extend(slow.clone());
         report
             .faults
             .extend(baseline.iter().flat_map(|baseline| baseline.slow_gpus(results, gpus, limit)));
     } else {
-        let named = |slow: &Fault| {
-            gpus.iter()
-                .find(|gpu| Some(gpu.index) == slow.gpu)
-                .map(|gpu| format!("GPU {} ({}) is {}", gpu.index, gpu.pci_address, slow.message))
-        };
-        report.warnings = slow.iter().filter_map(named).collect();
+        warnings.extend(slow.clone());
+    }
+    let behind = compare::behind_usual(results, gpus, args.max_slowdown.unwrap_or(compare::SLOWER));
+    warnings
+        .extend(behind.into_iter().filter(|late| slow.iter().all(|named| named.gpu != late.gpu)));
+    for Fault { gpu, message } in warnings {
+        let gpu = gpus.iter().find(|ours| Some(ours.index) == gpu);
+        let joint = if message.starts_with(char::is_numeric) { " is" } else { ":" };
+        report.warnings.extend(
+            gpu.map(|gpu| format!("GPU {} ({}){joint} {message}", gpu.index, gpu.pci_address)),
+        );
     }
     let profile = results.iter().find_map(|result| result.model.as_deref());
     report.faults.extend(args.expected.differences(&report.checkup, on_gpus, profile));
@@ -198,6 +218,10 @@ fn call_doctor(bin_dir: &Path, args: &Args, asked: &[Device], on_gpus: bool) -> 
         if finding.code == "arch_unsupported" || (is_stand_in && finding.code == "driver_too_old") {
             finding.severity = Severity::Error;
         }
+    }
+    // What other programs lack says nothing of whether this machine computes correctly.
+    for finding in checkup.findings.iter_mut().filter(|finding| finding.is_about_a_program()) {
+        finding.severity = Severity::Warning;
     }
     if asked == [Device::Host] {
         checkup.findings.iter_mut().for_each(|finding| finding.severity = Severity::Note);

@@ -1,6 +1,13 @@
 //! The report in Prometheus's text format.
 
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
 use common::device::health::Health;
+use common::device::install;
+use common::report::output;
 use common::report::status::Status;
 use itertools::Itertools;
 
@@ -9,9 +16,50 @@ use crate::result::{Presence, TaskResult};
 
 type Labels = Vec<(&'static str, String)>;
 
+const LAST_WORDS: &str = "CUDNN_SAMPLES_LAST_WORDS";
+
+/// A process that writes the metrics of a failed run, should this one be killed.
+pub struct LastWords(Child);
+
+impl LastWords {
+    /// `report` is that of a run that has not finished.
+    pub fn leave(file: &Path, report: &Report) -> anyhow::Result<LastWords> {
+        if file.extension().is_none_or(|end| end != "prom") {
+            output::aside(format_args!(
+                "warning: node_exporter reads only files that end in .prom, and will ignore {}",
+                file.display()
+            ));
+        }
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .env(LAST_WORDS, file)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let mut child = command.process_group(0).spawn()?;
+        child.stdin.iter_mut().try_for_each(|input| input.write_all(metrics(report).as_bytes()))?;
+        Ok(LastWords(child))
+    }
+}
+
+impl Drop for LastWords {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).ok();
+    }
+}
+
+/// In that process, waits for its input to end, which only the parent's death makes it do.
+pub fn answer_parent() {
+    install::answer(LAST_WORDS, |file| {
+        io::read_to_string(io::stdin()).is_ok_and(|text| files::write(file.as_ref(), text).is_ok())
+    });
+}
+
 pub fn metrics(report: &Report) -> String {
     let flag = |is_so: bool| Some(f64::from(u8::from(is_so)));
     let alone = |value: f64| vec![(Labels::new(), Some(value))];
+    let once_ended =
+        |value: Option<f64>| vec![(Labels::new(), value.filter(|_| !report.is_running))];
     let of_tasks = |value: &dyn Fn(&TaskResult) -> Option<f64>| {
         let labels = |result: &TaskResult| {
             let device =
@@ -33,7 +81,7 @@ pub fn metrics(report: &Report) -> String {
         .collect_vec()
     };
     let identity = vec![
-        ("status", report.status.to_string()),
+        ("status", if report.is_running { "running".into() } else { report.status.to_string() }),
         ("level", report.level.iter().join("")),
         ("version", report.stamp.version.to_owned()),
         ("cudnn", report.cudnn_version.map(cudnn::Version).iter().join("")),
@@ -50,9 +98,10 @@ pub fn metrics(report: &Report) -> String {
         (
             "passed",
             "1 if a GPU computed verified results, and nothing failed.",
-            vec![(Labels::new(), flag(report.status == Status::Passed))],
+            once_ended(flag(report.status == Status::Passed)),
         ),
-        ("exit_code", "The run's exit code.", alone(report.status.code().into())),
+        ("exit_code", "The run's exit code.", once_ended(Some(report.status.code().into()))),
+        ("running", "1 until the run has ended.", vec![(Labels::new(), flag(report.is_running))]),
         ("info", "The status, and what was tested.", vec![(identity, flag(true))]),
         (
             "start_time_seconds",
@@ -101,7 +150,7 @@ pub fn metrics(report: &Report) -> String {
         (
             "gpu_throttled",
             "1 if something lowered its clock.",
-            of_gpus(&|health| flag(!health.throttle_reasons.is_empty())),
+            of_gpus(&|health| flag(!health.throttle_reasons.as_ref()?.is_empty())),
         ),
         (
             "gpu_ecc_corrected_errors",
@@ -112,6 +161,21 @@ pub fn metrics(report: &Report) -> String {
             "gpu_ecc_uncorrected_errors",
             "Uncorrected ones.",
             of_gpus(&|health| Some(health.ecc_uncorrected? as f64)),
+        ),
+        (
+            "gpu_remapped_rows",
+            "Rows of memory that spare ones have replaced.",
+            of_gpus(&|health| Some(health.remapped_rows? as f64)),
+        ),
+        (
+            "gpu_pcie_generation",
+            "The generation of its PCIe link.",
+            of_gpus(&|health| health.pcie_generation.map(f64::from)),
+        ),
+        (
+            "gpu_pcie_lanes",
+            "The width of that link.",
+            of_gpus(&|health| health.pcie_width.map(f64::from)),
         ),
     ]
     .map(|(name, help, samples)| gauge(&format!("cudnn_smoke_{name}"), help, &samples))

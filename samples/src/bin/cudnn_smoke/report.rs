@@ -24,6 +24,12 @@ pub struct Report {
     pub stamp: Stamp,
     pub cudnn_version: Option<u32>,
     pub level: Option<Level>,
+    /// All the tasks of that level, whether they were chosen or not.
+    pub level_tasks: Vec<String>,
+    /// The kernel's mark for this machine until it restarts.
+    boot: Option<String>,
+    #[serde(skip)]
+    pub is_running: bool,
     pub seconds: f64,
     #[serde(flatten)]
     pub checkup: Checkup,
@@ -52,6 +58,11 @@ impl Report {
             stamp: Stamp::now(),
             cudnn_version: None,
             level: None,
+            level_tasks: Vec::new(),
+            boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+                .ok()
+                .map(|id| id.trim().into()),
+            is_running: false,
             seconds: 0.0,
             checkup: Checkup::default(),
             results: Vec::new(),

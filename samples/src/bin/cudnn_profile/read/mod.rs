@@ -7,6 +7,7 @@ mod described;
 mod found;
 mod frontend;
 mod logged_graph;
+mod rationed;
 mod recorded;
 mod torch_error;
 mod trace;
@@ -43,11 +44,13 @@ struct Records {
 
 /// Reads to the end. A bad descriptor is an error. In other formats, what is bad is only a complaint.
 pub fn read(source: &str, bytes: impl Read, base: &Problem) -> Result<Found> {
+    let ration = rationed::Ration::default();
     let unreadable = |cause: io::Error| Invalid(format!("{source}: {cause}"));
-    let (magic, bytes) = peek(bytes, 2).map_err(unreadable)?;
+    let (magic, bytes) = peek(ration.packed(bytes), 2).map_err(unreadable)?;
     let bytes: Box<dyn Read> =
         if magic == [0x1f, 0x8b] { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
-    let (head, text) = peek(files::decode(bytes), TRACE_HEAD_BYTES).map_err(unreadable)?;
+    let (head, text) =
+        peek(files::decode(ration.unpacked(bytes)), TRACE_HEAD_BYTES).map_err(unreadable)?;
     let (head, text, mut found) =
         (String::from_utf8_lossy(&head), BufReader::new(text), Found::default());
     let mut descriptors = None;
@@ -55,6 +58,7 @@ pub fn read(source: &str, bytes: impl Read, base: &Problem) -> Result<Found> {
         true => trace::read(text, &mut found),
         false => descriptors = read_lines(source, text, base, &mut found)?,
     }
+    ration.refusal.get().map_or(Ok(()), |why| Err(Invalid(format!("{source}: {why}"))))?;
 
     let complaints = found.complaints(source);
     if found.has_problems() {
