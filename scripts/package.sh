@@ -27,8 +27,9 @@ trap 'rm -rf -- "$staging"' EXIT
 mkdir -p "$staging/$name"/{bin,scripts} dist
 
 cargo zigbuild --locked --release --bins --target "$target.2.28" >&2
-for source in samples/src/bin/*; do
-    cp "${CARGO_TARGET_DIR:-target}/$target/release/$(basename "$source" .rs)" "$staging/$name/bin/"
+for source in samples/src/bin/*.rs samples/src/tools/*/main.rs; do
+    binary=$(sed -E 's|.*/tools/(.*)/main.rs|cudnn_\1|; s|.*/(.*).rs|\1|' <<<"$source")
+    cp "${CARGO_TARGET_DIR:-target}/$target/release/$binary" "$staging/$name/bin/"
 done
 cp -r scripts/run_all.sh scripts/run_fleet.sh README.md LICENSE-* docs "$staging/$name/"
 cp scripts/fetch_cudnn.sh "$staging/$name/scripts/"

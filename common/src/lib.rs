@@ -1,9 +1,8 @@
 //! What the samples share. It is internal to them, and may change between releases.
 //!
-//! A lesson needs only [`lesson`] and its own family in [`ops`]. The rest is for the tools.
+//! A lesson needs only [`lesson`] and its own family in [`ops`]. The tools use the rest too.
 
 pub mod catalogue;
-pub mod check;
 pub mod child;
 pub mod device;
 mod invalid;
@@ -12,6 +11,5 @@ pub mod numbers;
 pub mod ops;
 pub mod report;
 pub mod run;
-pub mod worker;
 
 pub use invalid::Invalid;

@@ -1,26 +1,20 @@
 //! Our causal kernels against the f64 references.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use causal_kernels::{
     B2bGradients, B2bInputs, Direction, Gradients, InputGradients, Inputs, Kernels, Machine,
     Schedule,
 };
-use common::check::bounds::Shortcuts;
-use common::check::checker::{Checker, Source};
-use common::check::inputs::Fill;
-use common::check::memory;
-use common::lesson::{Activation, DType, Layout};
+use common::lesson::{Activation, AnyProblem, DType, Layout};
 use common::ops::causal::{BackToBack, Causal, Sequence};
-use common::ops::tensor::TensorDef;
-use common::ops::workload::Workload;
 use gpu::{Buffer, Gpu, Nvrtc};
 use itertools::iproduct;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
+use verify::{Checker, Source, TensorDef, memory};
 
 const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
 const LAYOUTS: [Layout; 2] = [Layout::Nchw, Layout::Nhwc];
@@ -49,7 +43,7 @@ struct Case {
     copies: u64,
 }
 
-type Buffers = BTreeMap<&'static str, Buffer>;
+type Buffers = BTreeMap<String, Buffer>;
 
 impl Case {
     fn of(problem: Problem) -> Case {
@@ -128,20 +122,22 @@ impl Case {
     }
 
     fn check(&self, nvrtc: &Nvrtc) {
-        let workload: Arc<dyn Workload> = match self.problem {
-            Problem::Plain(causal) => Arc::new(causal),
-            Problem::Block(block) => Arc::new(block),
+        let computation = match self.problem {
+            Problem::Plain(causal) => causal.computation(),
+            Problem::Block(block) => block.computation(),
         };
-        let checker = Checker::new(workload, Source { seed: 3, fill: Fill::Normal, load: None });
-        let mut tensors = checker.tensors.clone();
-        if matches!(self.problem, Problem::Plain(causal) if causal.layout == Layout::Nhwc) {
-            let weights = tensors.iter_mut().filter(|tensor| ["w", "dw"].contains(&tensor.name));
-            weights.for_each(|tensor| tensor.storage.layout = Layout::Chwn);
+        let checker = Checker::new(computation.unwrap(), Source { seed: 3, ..Source::default() });
+        let mut tensors = checker.computation.tensors.clone();
+        if let Problem::Plain(causal) = self.problem {
+            let strides = causal.weight_strides(causal.weight_order());
+            for tensor in tensors.iter_mut().filter(|tensor| ["w", "dw"].contains(&&*tensor.name)) {
+                tensor.storage.spec = tensor.storage.spec.clone().with_strides(&strides);
+            }
         }
         let is_sequence =
-            |tensor: &TensorDef| ["x", "y", "y_gated", "dy", "dx"].contains(&tensor.name);
+            |tensor: &TensorDef| ["x", "y", "y_gated", "dy", "dx"].contains(&&*tensor.name);
         let copies_in = |tensor: &TensorDef, buffer: &Buffer| {
-            let bytes = tensor.storage.bytes() as usize;
+            let bytes = tensor.storage.spec.bytes() as usize;
             (0..buffer.len())
                 .step_by(bytes)
                 .map(|at| buffer.slice(at..at + bytes).unwrap())
@@ -150,7 +146,8 @@ impl Case {
 
         let (gpu, mut buffers) = (open_gpu(), Buffers::new());
         for tensor in &tensors {
-            let bytes = tensor.storage.bytes() * if is_sequence(tensor) { self.copies } else { 1 };
+            let bytes =
+                tensor.storage.spec.bytes() * if is_sequence(tensor) { self.copies } else { 1 };
             // An input has no guard bands, so that compute-sanitizer sees a read past its end.
             let buffer = if tensor.output.is_some() {
                 memory::guarded(&gpu, bytes)
@@ -159,12 +156,12 @@ impl Case {
             }
             .unwrap();
             memory::poison(&buffer, memory::POISON).unwrap();
-            if let Some(values) = checker.given().unwrap().inputs.get(tensor.name) {
+            if let Some(values) = checker.given().unwrap().inputs.get(&tensor.name) {
                 let copies = copies_in(tensor, &buffer);
                 copies[0].write(&tensor.storage.pack(values)).unwrap();
                 copies[1..].iter().for_each(|copy| copy.copy_from(&copies[0]).unwrap());
             }
-            buffers.insert(tensor.name, buffer);
+            buffers.insert(tensor.name.clone(), buffer);
         }
         let passes = self.passes(&gpu, nvrtc, &buffers);
         let outputs = || tensors.iter().filter(|tensor| tensor.output.is_some());
@@ -173,7 +170,7 @@ impl Case {
                 .and_then(|()| gpu.synchronize())
                 .unwrap_or_else(|error| panic!("{self:?}: {error}"));
             let judge = |tensor: &TensorDef| {
-                let (name, buffer) = (tensor.name, &buffers[tensor.name]);
+                let (name, buffer) = (&*tensor.name, &buffers[&tensor.name]);
                 // Reading gigabytes is slow. The last copies are those past 2³¹.
                 let copies = copies_in(tensor, buffer).into_iter().rev().enumerate();
                 let mut copies = copies
@@ -182,9 +179,13 @@ impl Case {
                 let bytes = copies.next().unwrap();
                 assert!(copies.all(|copy| copy == bytes), "{self:?}: the copies of {name} differ");
                 let count = if is_sequence(tensor) { 1 } else { self.copies * runs_summed };
-                let values: Vec<f64> =
-                    tensor.storage.unpack(&bytes).iter().map(|sum| sum / count as f64).collect();
-                let verdict = checker.judge(name, &values, Shortcuts::default()).unwrap();
+                let values: Vec<f64> = tensor
+                    .storage
+                    .unpack(bytes.clone())
+                    .iter()
+                    .map(|sum| sum / count as f64)
+                    .collect();
+                let verdict = checker.judge_values(name, values).unwrap();
                 assert!(verdict.passed() && verdict.imprecision.is_none(), "{self:?}: {verdict}");
                 assert_eq!(memory::damage_around(name, buffer).unwrap(), None, "{self:?}");
                 bytes

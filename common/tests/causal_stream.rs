@@ -3,7 +3,7 @@
 
 use causal_kernels::stream::{Filter, Layer, Packed, PackedGradients, Rows, States, Streaming};
 use causal_kernels::{Activation, Element, Gradients, Machine};
-use common::lesson::DType;
+use cudnn::DataType;
 use gpu::{Buffer, Gpu, Lent, Nvrtc, Recording};
 use itertools::{Itertools, iproduct};
 use rand::seq::{IndexedRandom, SliceRandom};
@@ -11,8 +11,8 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 
-const TYPES: [(Element, DType); 3] =
-    [(Element::F32, DType::F32), (Element::F16, DType::F16), (Element::Bf16, DType::Bf16)];
+const TYPES: [(Element, DataType); 3] =
+    [(Element::F32, DataType::F32), (Element::F16, DataType::F16), (Element::Bf16, DataType::Bf16)];
 
 fn nvrtc() -> Nvrtc {
     Nvrtc::open(cudnn::Cudnn::find().unwrap().nvrtc().unwrap()).unwrap()
@@ -25,7 +25,7 @@ fn upload(gpu: &Gpu, numbers: &[i32]) -> Buffer {
 /// Strided rows that start a little into their buffer, and what that buffer should hold.
 struct Tensor {
     buffer: Buffer,
-    dtype: DType,
+    dtype: DataType,
     lead: usize,
     stride: usize,
     expected: Vec<f64>,
@@ -44,7 +44,10 @@ impl Tensor {
     }
 
     fn lent(&self) -> Lent<'static> {
-        self.buffer.slice(self.lead * self.dtype.bytes()..self.buffer.len()).unwrap().into()
+        self.buffer
+            .slice(self.lead * self.dtype.bytes() as usize..self.buffer.len())
+            .unwrap()
+            .into()
     }
 
     fn rows(&self) -> Rows<'static> {
@@ -54,7 +57,7 @@ impl Tensor {
     fn assert_right(&self, what: &str) {
         let bytes = self.buffer.read().unwrap();
         for (at, (right, terms)) in self.expected.iter().zip(&self.terms).enumerate() {
-            let got = self.dtype.decode(&bytes[at * self.dtype.bytes()..]);
+            let got = self.dtype.decode(&bytes[at * self.dtype.bytes() as usize..]);
             let bound = if *terms == 0.0 {
                 0.0
             } else {
@@ -72,7 +75,7 @@ struct Case {
     gpu: Gpu,
     kernels: Streaming,
     layer: Layer,
-    dtype: DType,
+    dtype: DataType,
     random: ChaCha8Rng,
     /// Leads and gaps are multiples of so many elements.
     grain: usize,
@@ -125,16 +128,16 @@ impl Case {
         [self.layer.dim as usize, self.layer.width as usize - 1]
     }
 
-    fn filled(&mut self, dtype: DType, [rows, stride, length]: [usize; 3]) -> Tensor {
+    fn filled(&mut self, dtype: DataType, [rows, stride, length]: [usize; 3]) -> Tensor {
         let lead = self.grain * self.random.random_range(0..3);
         // It ends with its last row, so that compute-sanitizer sees an access past that.
         let count = lead + rows.checked_sub(1).map_or(0, |gaps| gaps * stride + length);
         let expected =
             (0..count).map(|_| dtype.round(self.random.random_range(-1.5..1.5))).collect_vec();
-        let mut bytes = vec![0; count * dtype.bytes()];
+        let mut bytes = vec![0; count * dtype.bytes() as usize];
         expected
             .iter()
-            .zip(bytes.chunks_mut(dtype.bytes()))
+            .zip(bytes.chunks_mut(dtype.bytes() as usize))
             .for_each(|(&value, to)| dtype.encode(value, to));
         Tensor {
             buffer: self.gpu.upload(&bytes).unwrap(),
@@ -146,7 +149,7 @@ impl Case {
         }
     }
 
-    fn dense(&mut self, dtype: DType, rows: usize) -> Tensor {
+    fn dense(&mut self, dtype: DataType, rows: usize) -> Tensor {
         self.filled(dtype, [rows, self.sizes()[0], self.sizes()[0]])
     }
 
@@ -240,7 +243,7 @@ impl Case {
         let [x, mut y, dy, mut dx] = [(); 4].map(|()| self.strided(tokens, dim));
         let [mut initial, mut last, mut d_initial, d_last] =
             [(); 4].map(|()| self.random.random_bool(0.7).then(|| self.cache(sequences)));
-        let [mut dw, mut db] = [reach + 1, 1].map(|rows| self.dense(DType::F32, rows));
+        let [mut dw, mut db] = [reach + 1, 1].map(|rows| self.dense(DataType::F32, rows));
         let (is_in_place, accumulates) =
             (initial.is_some() && last.is_none(), self.random.random());
         {

@@ -4,45 +4,39 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Sample};
-use common::ops::conv::{Fused, Problem};
-use cudnn::{Graph, GraphBuilder, Pointwise};
+use common::lesson::{Run, Sample};
+use common::ops::conv::Problem;
+use cudnn::{Buffers, Graph, Heuristic, Pointwise};
 
 /// Fuse a bias and a leaky ReLU onto a convolution.
 #[derive(Parser)]
 #[command(after_help = "Examples:\n  my_lesson --dtype bf16")]
 struct Args {}
 
-const SLOPE: f64 = 0.125;
-
 fn main() -> ExitCode {
     let default = "--input 8,32,28,28 --filter 64,32,3,3 --pad 1";
-    Sample { name: env!("CARGO_BIN_NAME"), default, nvidia: None }.run_on(formula, describe, teach)
+    Sample { name: env!("CARGO_CRATE_NAME"), default, nvidia: None }.run(teach)
 }
 
-/// What the result must be: `t` is the convolution's, and `at` reads another tensor at that element.
-fn formula(_: &Args, problem: Problem) -> Result<Fused> {
-    let leaky = |value: f64| value.max(SLOPE * value);
-    Ok(Fused::new(problem)?.per_channel("b").formula(move |t, at| leaky(t + at("b")))?)
-}
-
-/// The same for cuDNN. Tensors are matched with the formula's by name.
-fn describe(fused: &Fused) -> GraphBuilder {
+fn teach(_: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    // Change the graph as you like. It is its own reference, so nothing else needs to change.
     let mut graph = Graph::builder();
-    let x = graph.tensor("x", fused.problem.x());
-    let w = graph.tensor("w", fused.problem.w());
-    let b = graph.tensor("b", fused.channels());
-    let t = graph.conv_fprop(x, w, fused.problem.conv());
+    let x = graph.tensor("x", problem.x());
+    let w = graph.tensor("w", problem.w());
+    let b = graph.tensor("b", problem.channels());
+    let t = graph.conv_fprop(x, w, problem.conv());
     let t = graph.pointwise(Pointwise::Add, &[t, b]);
-    let y = graph.pointwise(Pointwise::LeakyRelu { slope: SLOPE }, &[t]);
+    let y = graph.pointwise(Pointwise::LeakyRelu { slope: 0.125 }, &[t]);
     graph.output("y", y);
-    graph
-}
 
-fn teach(_: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
-    let plans = lesson.plan_chain(&[describe(fused)])?;
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
-    bench.time(&packs[0])?;
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let graph = graph.build(target)?;
+    let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+    let plans = run.verify(&graph, run.filter().build_first(&configs))?;
+
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    packs[0].execute(handle)?;
+    run.expect(&packs)?;
     Ok(())
 }

@@ -11,8 +11,8 @@ use gpu::DeviceInfo;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{host_memory, machine, python};
-use crate::report::output;
+use super::{machine, python};
+use verify::host_memory;
 
 /// The oldest GPU that the samples support, and that cuDNN has supported since 9.11.
 const OLDEST_ARCH: u32 = 75;
@@ -155,7 +155,8 @@ impl Finding {
     }
 
     fn driver_missing(error: &gpu::Error) -> Finding {
-        let cards = output::count(machine::pci_cards().len(), "NVIDIA GPU");
+        let count = machine::pci_cards().len();
+        let cards = format!("{count} NVIDIA GPU{}", if count == 1 { "" } else { "s" });
         Finding::error(
             "driver_missing",
             format!("no NVIDIA driver is visible, and the PCI bus has {cards} ({error})"),

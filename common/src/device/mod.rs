@@ -1,12 +1,8 @@
 //! Where a sample runs: on a GPU, on a device profile or on the host, and what may stand in the way.
 
-pub mod checkup;
 pub mod finding;
-pub mod health;
-pub mod host_memory;
 pub mod install;
 pub mod machine;
 pub mod open;
 pub mod pins;
 pub mod python;
-pub mod usual_times;

@@ -8,14 +8,12 @@ use anyhow::Result;
 use cudnn::{BundledProfile, DeviceProfile, Handle, Needs, Target};
 use gpu::{Driver, Gpu, Nvrtc};
 use itertools::Itertools;
+use verify::memory::RESERVE;
 
 use super::finding::{Finding, Severity};
 use super::install::{self, Choice};
 use super::machine::has_gpu_or_driver;
 use crate::Invalid;
-
-/// Device memory to leave for cuDNN's kernels and the driver.
-pub const RESERVE: u64 = 256 << 20;
 
 /// The value of `--device`.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,93 +1,13 @@
-//! Narrow floating-point formats, emulated from their bits.
-//!
-//! Encoding starts from f64 and rounds once, to nearest even. Going through f32 would round twice.
+//! Half precision and TF32 on a CPU that has neither.
 
-/// A binary format with a sign bit, subnormals and at most 16 bits.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Format {
-    exponent_bits: u32,
-    fraction_bits: u32,
-    /// E4M3 spends its top exponent on numbers: it has no infinity, and saturates.
-    has_infinity: bool,
-}
+use cudnn::DataType;
 
-/// IEEE half precision.
-pub const HALF: Format = Format { exponent_bits: 5, fraction_bits: 10, has_infinity: true };
-/// bfloat16: the range of f32 with 8 significant bits.
-pub const BFLOAT: Format = Format { exponent_bits: 8, fraction_bits: 7, has_infinity: true };
-/// FP8 with 4 significant bits and a largest value of 448.
-pub const E4M3: Format = Format { exponent_bits: 4, fraction_bits: 3, has_infinity: false };
-
-/// 2 to the power `exponent`, which must be in f64's normal range.
-pub const fn power_of_two(exponent: i32) -> f64 {
-    f64::from_bits(((exponent + 1023) as u64) << 52)
-}
+const SIGN: u16 = 0x8000;
+const INFINITY: u16 = 0x7c00;
 
 /// Rounds to TF32, which has the range of f32 and the 11 bits of f16. A tie goes away from zero.
 pub fn to_tf32(value: f64) -> f64 {
     f32::from_bits(((value as f32).to_bits().saturating_add(1 << 12)) & !0x1fff).into()
-}
-
-impl Format {
-    const fn sign_bit(self) -> u16 {
-        1 << (self.exponent_bits + self.fraction_bits)
-    }
-
-    /// CUDA's conversions write this NaN, whatever the input's payload.
-    const fn nan(self) -> u16 {
-        self.sign_bit() - 1
-    }
-
-    /// What a magnitude that is too large becomes: infinity, or else the largest number.
-    const fn overflow(self) -> u16 {
-        if self.has_infinity { self.sign_bit() - (1 << self.fraction_bits) } else { self.nan() - 1 }
-    }
-
-    /// The exponent of the smallest normal number, which subnormals share.
-    const fn least_exponent(self) -> i32 {
-        2 - (1 << (self.exponent_bits - 1))
-    }
-
-    /// The bits of the nearest value.
-    #[inline]
-    pub fn encode(self, value: f64) -> u16 {
-        if value.is_nan() {
-            return self.nan();
-        }
-        let sign = if value.is_sign_negative() { self.sign_bit() } else { 0 };
-        let bits = value.abs().to_bits();
-        let exponent = (bits >> 52) as i32 - 1023;
-        let significand = bits & ((1 << 52) - 1) | (1 << 52);
-
-        // Below the normal range, each step down costs one more bit.
-        let kept_exponent = exponent.max(self.least_exponent());
-        let dropped = (52 - self.fraction_bits as i32 + kept_exponent - exponent).min(54);
-        let just_under_half = (1 << (dropped - 1)) - 1;
-        let is_odd = significand >> dropped & 1;
-        let rounded = (significand + just_under_half + is_odd) >> dropped;
-
-        // The hidden bit, and a carry out of the fraction, each add one to the exponent field.
-        let field = (kept_exponent - self.least_exponent()) as u64;
-        sign | ((field << self.fraction_bits) + rounded).min(self.overflow().into()) as u16
-    }
-
-    /// The value of `bits`, exactly.
-    #[inline]
-    pub fn decode(self, bits: u16) -> f64 {
-        let magnitude = bits & (self.sign_bit() - 1);
-        let field = i32::from(magnitude >> self.fraction_bits);
-        let fraction = magnitude & ((1 << self.fraction_bits) - 1);
-        let value = if magnitude > self.overflow() {
-            f64::NAN
-        } else if magnitude == self.overflow() && self.has_infinity {
-            f64::INFINITY
-        } else {
-            let significand = fraction | u16::from(field > 0) << self.fraction_bits;
-            let exponent = (field - 1).max(0) + self.least_exponent() - self.fraction_bits as i32;
-            f64::from(significand) * power_of_two(exponent)
-        };
-        if bits & self.sign_bit() == 0 { value } else { -value }
-    }
 }
 
 /// A half-precision number, as its bits. It compares as IEEE says: NaN to nothing, −0 equal to 0.
@@ -97,30 +17,32 @@ pub struct F16(pub u16);
 impl F16 {
     pub const ZERO: F16 = F16(0);
     pub const ONE: F16 = F16(0x3c00);
-    pub const NAN: F16 = F16(HALF.nan());
+    pub const NAN: F16 = F16(SIGN - 1);
     /// 65,504.
-    pub const MAX: F16 = F16(HALF.overflow() - 1);
+    pub const MAX: F16 = F16(INFINITY - 1);
     /// The smallest positive normal number, 2⁻¹⁴.
-    pub const MIN_POSITIVE: F16 = F16(1 << HALF.fraction_bits);
+    pub const MIN_POSITIVE: F16 = F16(1 << 10);
 
     pub fn from_f64(value: f64) -> F16 {
-        F16(HALF.encode(value))
+        let mut bytes = [0; 2];
+        DataType::F16.encode(value, &mut bytes);
+        F16(u16::from_le_bytes(bytes))
     }
 
     pub fn to_f64(self) -> f64 {
-        HALF.decode(self.0)
+        DataType::F16.decode(&self.0.to_le_bytes())
     }
 
     pub fn abs(self) -> F16 {
-        F16(self.0 & !HALF.sign_bit())
+        F16(self.0 & !SIGN)
     }
 
     pub fn is_nan(self) -> bool {
-        self.abs().0 > HALF.overflow()
+        self.abs().0 > INFINITY
     }
 
     pub fn is_infinite(self) -> bool {
-        self.abs().0 == HALF.overflow()
+        self.abs().0 == INFINITY
     }
 }
 
@@ -128,7 +50,7 @@ impl std::ops::Neg for F16 {
     type Output = F16;
 
     fn neg(self) -> F16 {
-        F16(self.0 ^ HALF.sign_bit())
+        F16(self.0 ^ SIGN)
     }
 }
 
@@ -143,55 +65,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn all_values_agree_with_the_half_crate() {
-        for bits in 0..=u16::MAX {
-            let (half, bfloat) = (half::f16::from_bits(bits), half::bf16::from_bits(bits));
-            for (format, expected) in [(HALF, half.to_f64()), (BFLOAT, bfloat.to_f64())] {
-                if expected.is_nan() {
-                    assert!(format.decode(bits).is_nan());
-                } else {
-                    assert_eq!(format.decode(bits).to_bits(), expected.to_bits());
-                    assert_eq!(format.encode(expected), bits);
-                }
-            }
-            assert_eq!(F16(bits).is_nan(), half.is_nan());
-            assert_eq!(F16(bits).is_infinite(), half.is_infinite());
-            assert_eq!((-F16(bits)).0, (-half).to_bits());
-            assert_eq!(F16(bits) == F16(bits).abs(), half >= half::f16::ZERO);
+    fn the_bits_agree_with_the_value() {
+        for number in (0..=u16::MAX).map(F16) {
+            let value = number.to_f64();
+            assert_eq!(
+                (number.is_nan(), number.is_infinite()),
+                (value.is_nan(), value.is_infinite())
+            );
+            assert_eq!(
+                (number == number.abs(), F16::from_f64(-value) == -number),
+                (value >= 0.0, !value.is_nan())
+            );
         }
-    }
-
-    #[test]
-    fn every_tie_rounds_once_to_even() {
-        for format in [HALF, BFLOAT, E4M3] {
-            for below in 0..format.overflow() - u16::from(format.has_infinity) {
-                let tie = (format.decode(below) + format.decode(below + 1)) / 2.0;
-                assert_eq!(format.encode(tie.next_down()), below);
-                assert_eq!(format.encode(tie), below + below % 2);
-                assert_eq!(format.encode(-tie.next_up()), (below + 1) | format.sign_bit());
-
-                let tie = tie as f32;
-                for near in [tie.next_down(), tie, tie.next_up()] {
-                    assert_eq!(HALF.encode(near.into()), half::f16::from_f32(near).to_bits());
-                    assert_eq!(BFLOAT.encode(near.into()), half::bf16::from_f32(near).to_bits());
-                }
-            }
-        }
-        assert_eq!(HALF.encode(1.0 + power_of_two(-11) + power_of_two(-40)), 0x3c01);
-    }
-
-    #[test]
-    fn the_ends_of_the_range() {
-        assert_eq!(F16::from_f64(65520f64.next_down()), F16::MAX);
-        assert!(F16::from_f64(65520.0).is_infinite() && F16::from_f64(1e300).is_infinite());
-        assert_eq!(HALF.encode(power_of_two(-25)), 0);
-        assert_eq!(HALF.encode(power_of_two(-25).next_up()), 1);
-        assert_eq!(HALF.encode(5e-324), 0);
         let constants = [F16::ZERO, F16::ONE, F16::MAX, F16::MIN_POSITIVE].map(F16::to_f64);
-        assert_eq!(constants, [0.0, 1.0, 65504.0, power_of_two(-14)]);
+        assert_eq!(constants, [0.0, 1.0, 65504.0, 1.0 / 16384.0]);
         assert!(F16::NAN != F16::NAN && F16::ZERO == -F16::ZERO);
-        assert_eq!(E4M3.decode(E4M3.encode(1e9)), 448.0);
-        assert_eq!(E4M3.decode(1), power_of_two(-9));
-        assert!(E4M3.decode(0xff).is_nan());
     }
 }

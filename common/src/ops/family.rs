@@ -1,22 +1,17 @@
 //! What a family of operations gives the lessons and the tools.
 
-use std::sync::Arc;
-
 use clap::{Args, Command, FromArgMatches};
 use itertools::Itertools;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::dice::Dice;
-use super::workload::Workload;
-use crate::catalogue::Least;
-use crate::device::finding::Finding;
+use super::problem::AnyProblem;
 use crate::numbers::dims::Layout;
 use crate::numbers::dtype::DType;
 use crate::{Invalid, require};
 
-/// A family's problem: a workload that flags describe.
-pub trait Family: Workload + Clone + 'static {
+/// A kind of problem that flags describe.
+pub trait Family: AnyProblem + Clone + 'static {
     /// The report's `problem.family`.
     const NAME: &'static str;
     /// The problem that a tool runs when it is given none, as flags.
@@ -32,27 +27,7 @@ pub trait Family: Workload + Clone + 'static {
         Vec::new()
     }
 
-    /// What the smoke test runs, besides the lessons.
-    fn cases() -> Vec<Case> {
-        Vec::new()
-    }
-
-    /// The flags of a random problem for the hunt. They may be invalid, and are then drawn again.
-    fn random(_: &mut Dice) -> String {
-        Self::USUAL.to_owned()
-    }
-
-    /// A small workload of every kind and type in the family. The check is tested on each.
-    fn examples() -> Vec<Arc<dyn Workload>> {
-        Vec::new()
-    }
-
-    /// What the doctor should say of this family on a machine with this cuDNN.
-    fn findings(_: cudnn::Build) -> Vec<Finding> {
-        Vec::new()
-    }
-
-    /// Reads what [`Workload::flags`] writes.
+    /// Reads what [`AnyProblem::flags`] writes.
     fn parse(flags: &str) -> Result<Self, Invalid> {
         let command = Self::Flags::augment_args(Command::new(Self::NAME).no_binary_name(true));
         let matches =
@@ -60,32 +35,6 @@ pub trait Family: Workload + Clone + 'static {
         let flags = matches.and_then(|matches| Self::Flags::from_arg_matches(&matches));
         Self::from_flags(flags.map_err(|error| Invalid(error.to_string()))?, None)
     }
-}
-
-/// A problem of the smoke test.
-#[derive(Debug, Clone)]
-pub struct Case {
-    pub name: String,
-    pub flags: String,
-    pub purpose: Purpose,
-    /// Where it must have a plan. `None` if cuDNN may refuse it anywhere.
-    pub least: Option<Least>,
-}
-
-impl Case {
-    pub fn new(name: &str, flags: &str, purpose: Purpose, least: impl Into<Option<Least>>) -> Case {
-        Case { name: name.into(), flags: flags.into(), purpose, least: least.into() }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    /// Its first plan is timed at every level, and compared between GPUs.
-    Load,
-    /// All its plans are checked at the full level.
-    Sweep,
-    /// Its first plan runs for as long as `--soak` says.
-    Soak,
 }
 
 /// How far a problem goes. A backward pass needs the forward one's results, so it runs both.
@@ -120,11 +69,6 @@ pub fn as_flags(problem: &impl Serialize) -> String {
         }
     };
     as_json("", problem).as_object().into_iter().flatten().filter_map(flag).join(" ")
-}
-
-/// A family's examples, from their flags.
-pub fn parsed<F: Family>(flags: impl Iterator<Item = String>) -> Vec<Arc<dyn Workload>> {
-    flags.map(|flags| Arc::new(F::parse(&flags).expect("an example is valid")) as _).collect()
 }
 
 /// Refuses a flag's size that is 0 or over `most`.

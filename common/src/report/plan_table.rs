@@ -9,7 +9,7 @@ use serde_json::json;
 use super::json::{PlanRow, Section};
 use super::output;
 use super::status::Outcome;
-use crate::ops::workload::Work;
+use crate::ops::problem::Work;
 use crate::say;
 
 const BEST_FEW: usize = 6;

@@ -7,11 +7,11 @@ use std::rc::Rc;
 use cudnn::defects::Match;
 use cudnn::{Candidates, Plan, Timed};
 
+use super::blame;
 use super::json::{Comparison, PlanRow, Report, Section};
 use super::output;
 use super::status::Outcome;
-use crate::check::blame;
-use crate::check::verdict::Verdict;
+use verify::Verdict;
 
 /// One section of a report, and the way to the rest of it.
 pub struct Sheet {

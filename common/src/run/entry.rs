@@ -6,27 +6,28 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches, Parser};
-use cudnn::{GraphBuilder, Target};
+use cudnn::Target;
 use itertools::Itertools;
+use verify::Precision;
 
 use super::flags::Flags;
-use super::lesson::{self, Lesson};
+use super::state::Run;
 use super::stop::{self, Stop};
-use super::{arguments, host, no_plan};
-use crate::check::checker::Checker;
-use crate::check::limits;
+use super::{arguments, no_plan};
 use crate::device::open::{self, Device, Place};
 use crate::device::{install, machine};
 use crate::ops::family::Family;
-use crate::ops::workload::{Precision, Workload};
+use crate::ops::problem::AnyProblem;
 use crate::report::json::{Environment, Report};
-use crate::report::sheet::Sheet;
 use crate::report::status::Status;
 use crate::report::{output, plan_table};
 use crate::{Invalid, catalogue, child, say};
 
+/// The user's inputs, and the exact ones.
+pub const USUAL_TRIALS: u64 = 2;
+
 /// The part of a lesson that uses cuDNN.
-pub type Body<A, W> = fn(&A, &W, &Lesson) -> Result<()>;
+pub type Body<A, P> = fn(&A, &P, &Run) -> Result<()>;
 
 /// A binary that takes its own arguments, one family's flags and the flags of every lesson.
 pub struct Sample {
@@ -37,48 +38,28 @@ pub struct Sample {
     pub nvidia: Option<&'static str>,
 }
 
-/// One graph, or several that run in order.
-pub trait Graphs {
-    fn into_vec(self) -> Vec<GraphBuilder>;
-}
-
-impl Graphs for GraphBuilder {
-    fn into_vec(self) -> Vec<GraphBuilder> {
-        vec![self]
-    }
-}
-
-impl Graphs for Vec<GraphBuilder> {
-    fn into_vec(self) -> Vec<GraphBuilder> {
-        self
-    }
-}
-
-/// A body, with its arguments and workload given.
-pub type Steps = Box<dyn FnOnce(&Lesson) -> Result<()>>;
+/// A problem, and a body that has been given it.
+pub type Attempt = (Arc<dyn AnyProblem>, Box<dyn Fn(&Run) -> Result<()>>);
 
 /// What the arguments ask for.
 pub struct Request {
-    pub workload: Arc<dyn Workload>,
+    pub asked: Attempt,
     pub flags: Flags,
-    pub body: Steps,
-    /// Similar workloads with their graphs, to suggest if this one has no plan.
-    pub neighbours: Box<dyn Iterator<Item = (Arc<dyn Workload>, Vec<GraphBuilder>)>>,
+    /// Similar problems, to suggest if this one has no plan.
+    pub neighbours: Box<dyn Iterator<Item = Attempt>>,
 }
 
 impl Sample {
-    /// Runs a lesson whose workload is the family's problem itself.
+    /// Runs a lesson on the problem that the flags describe.
     pub fn run<A: Parser + 'static, F: Family>(&self, body: Body<A, F>) -> ExitCode {
-        self.run_on(|_, problem| Ok(problem), F::graphs, body)
+        self.run_on(|_, problem| Ok(problem), body)
     }
 
-    /// Runs a lesson whose workload is built around that problem. If it has no plan, `describe`
-    /// gives the graphs of similar workloads, to find one that has.
-    pub fn run_on<A: Parser + 'static, F: Family, W: Workload + 'static, G: Graphs + 'static>(
+    /// Runs a lesson on what `amend` makes of that problem.
+    pub fn run_on<A: Parser + 'static, F: Family, P: AnyProblem + 'static>(
         &self,
-        workload: fn(&A, F) -> Result<W>,
-        describe: fn(&W) -> G,
-        body: Body<A, W>,
+        amend: fn(&A, F) -> Result<P>,
+        body: Body<A, P>,
     ) -> ExitCode {
         let command = F::Flags::augment_args(A::command()).args(self.preset());
         run::<A>(self.name, command, |matches| {
@@ -87,18 +68,16 @@ impl Sample {
             let wants_nvidia = preset.is_some_and(|name| name.eq_ignore_ascii_case("nvidia"));
             let base = F::parse(self.nvidia.filter(|_| wants_nvidia).unwrap_or(self.default))?;
             let problem = F::from_flags(F::Flags::from_arg_matches(matches)?, Some(&base))?;
-
-            let (asked, same_args) = (Arc::new(workload(&args, problem.clone())?), args.clone());
-            let neighbours = problem.neighbours().into_iter().filter_map(move |other| {
-                let other = workload(&same_args, other).ok()?;
-                let graphs = describe(&other).into_vec();
-                Some((Arc::new(other) as Arc<dyn Workload>, graphs))
-            });
+            let attempt = move |problem: F| -> Result<Attempt> {
+                let (problem, args) = (Arc::new(amend(&args, problem)?), args.clone());
+                Ok((problem.clone(), Box::new(move |run| body(&args, &problem, run))))
+            };
             Ok(Request {
-                workload: asked.clone(),
+                asked: attempt(problem.clone())?,
                 flags: Flags::from_arg_matches(matches)?,
-                body: Box::new(move |lesson| body(&args, &asked, lesson)),
-                neighbours: Box::new(neighbours),
+                neighbours: Box::new(
+                    problem.neighbours().into_iter().filter_map(move |other| attempt(other).ok()),
+                ),
             })
         })
     }
@@ -157,60 +136,61 @@ pub fn run<A: Parser>(
     conclude(report, result)
 }
 
-fn attempt(request: Request, report: &mut Report) -> Result<Status> {
-    let Request { workload, flags, body, neighbours } = request;
-    report.main.problem = workload.json();
-    let (filter, checker) =
-        (flags.filter()?, Rc::new(Checker::new(workload.clone(), flags.source())));
-    prepare(&flags, &checker)?;
-    let place = open::open(&flags.device, flags.cudnn.as_deref())?;
-    place.target.iter().try_for_each(|target| limits::require_on_device(&*workload, target))?;
-    introduce(&place);
-    say!("problem  {}", workload.flags());
+/// A run with no device, in which the body has gone as far as saying what it computes.
+fn described(name: &str, (problem, body): &Attempt, flags: &Flags) -> Result<Run> {
+    let run = Run::new(name, problem.clone(), flags, None)?;
+    output::silently(|| body(&run)).map(|()| run)
+}
 
-    let (sheet, result) = match place.target.clone() {
-        None => {
-            let sheet = Sheet::new(&report.sample, workload.json());
-            let result = host::compute(&checker, &sheet, flags.dump.as_deref());
-            say!("The lesson's own steps were not run, so no graph was built or checked.");
-            say!(
-                "--device h100 runs those that need no GPU. scripts/fetch_cudnn.sh fetches cuDNN for that."
-            );
-            (sheet.into(), result)
-        }
-        Some(target) => {
-            let lesson =
-                lesson::start(&report.sample, flags.clone(), filter, target, checker.clone());
-            let result =
-                lesson::run(&lesson, body).map_err(|error| match stop::is_no_plan(&error) {
-                    true => {
-                        let nearest =
-                            no_plan::nearest(neighbours, lesson.target(), lesson.filter());
-                        anyhow!(Stop::Skipped(format!("{error:#}\n{nearest}")))
-                    }
-                    false => error,
-                });
-            (lesson.sheet, result)
-        }
+fn attempt(Request { asked, flags, neighbours }: Request, report: &mut Report) -> Result<Status> {
+    report.main.problem = asked.0.json();
+    let mut run = described(&report.sample, &asked, &flags)?;
+    prepare(&run)?;
+    let place = open::open(&flags.device, flags.cudnn.as_deref())?;
+    run.target = place.target.clone();
+    place.target.iter().try_for_each(|_| run.require_room_on_device())?;
+    introduce(&place);
+    say!("problem  {}", run.problem.flags());
+
+    let result = match &place.target {
+        None => run.compute_on_host().map(|()| {
+            say!("cuDNN was not asked for a plan. --device h100 does that, and needs no GPU.");
+            say!("scripts/fetch_cudnn.sh fetches cuDNN for it.");
+        }),
+        Some(target) => asked.1(&run).map_err(|error| match stop::is_no_plan(&error) {
+            true => {
+                let described = neighbours.filter_map(|other| described("", &other, &flags).ok());
+                let others = described.map(|other| (other.problem.clone(), other.planned()));
+                anyhow!(Stop::Skipped(format!(
+                    "{error:#}\n{}",
+                    no_plan::nearest(others, target, run.filter())
+                )))
+            }
+            false => error,
+        }),
     };
-    let environment = Environment::of(place.target.as_ref());
-    *report = Report { environment, findings: place.findings.clone(), ..sheet.finish() };
+    let (environment, checker) = (Environment::of(place.target.as_ref()), run.checker()?);
+    *report = Report { environment, findings: place.findings.clone(), ..run.sheet.finish() };
     for caution in checker.cautions() {
         output::aside(format_args!("warning: {caution}"));
         report.warnings.push(caution);
     }
-    plan_table::print(&report.main, workload.work(), flags.all);
+    plan_table::print(&report.main, run.problem.work(), flags.all);
     report.imprecision().iter().for_each(|text| output::aside(format_args!("warning: {text}")));
-
     let status = judge(result, &place, report)?;
     if let Some(folder) = flags.dump.filter(|_| status == Status::Planned) {
-        checker.dump(&folder, checker.given()?, &checker.given()?.compute(Precision::Reference))?;
+        checker.dump(
+            &folder,
+            checker.given()?,
+            &checker.given()?.compute(Precision::Reference)?,
+        )?;
     }
     Ok(status)
 }
 
 /// Refuses whatever can be refused before the device is opened.
-fn prepare(flags: &Flags, checker: &Checker) -> Result<()> {
+fn prepare(run: &Run) -> Result<()> {
+    let (flags, checker) = (&run.flags, run.checker()?);
     if flags.trace {
         let trace = tracing_subscriber::fmt()
             .with_max_level(tracing::Level::TRACE)
@@ -220,7 +200,7 @@ fn prepare(flags: &Flags, checker: &Checker) -> Result<()> {
     let only_plans = matches!(flags.device, Device::Profile(_) | Device::ProfileFile(_))
         || (flags.device == Device::Auto && !machine::has_gpu_or_driver());
     if !only_plans {
-        limits::require_on_host(&*checker.workload, limits::USUAL_TRIALS)?;
+        checker.computation.require_room(USUAL_TRIALS)?;
     }
     if flags.load.is_some() || flags.dump.is_some() {
         checker.given()?;

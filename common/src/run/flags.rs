@@ -11,9 +11,9 @@ use cudnn::{NumericalNote, PlanFilter};
 use itertools::Itertools;
 
 use super::arguments;
-use crate::check::checker::Source;
-use crate::check::inputs::Fill;
 use crate::device::open::Device;
+use verify::Fill;
+use verify::Source;
 
 /// Flags that every lesson takes.
 #[derive(Debug, Clone, Args)]

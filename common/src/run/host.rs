@@ -1,44 +1,43 @@
-//! A run with no cuDNN: the CPU computes the workload in its own type, against f64.
-
-use std::path::Path;
+//! A run with no cuDNN: the CPU evaluates the graphs in their own types, against f64.
 
 use anyhow::{Result, ensure};
+use verify::{Precision, Shortcuts, TensorDef, Trial};
 
-use crate::check::bounds::Shortcuts;
-use crate::check::checker::Checker;
-use crate::check::trial::Trial;
+use super::state::Run;
 use crate::numbers::dims::commas;
-use crate::ops::tensor::TensorDef;
-use crate::ops::workload::Precision;
 use crate::report::output;
-use crate::report::sheet::Sheet;
 use crate::say;
 
-pub fn compute(checker: &Checker, sheet: &Sheet, dump: Option<&Path>) -> Result<()> {
-    sheet.report(|report| report.provider = Some("host".into()));
-    let run = |trial: &Trial| trial.compute(Precision::Working);
-    let verdict = checker.check_on_host(Shortcuts::default(), run)?;
+impl Run {
+    /// For a profile too, where a lesson has no graph that cuDNN could plan.
+    pub fn compute_on_host(&self) -> Result<()> {
+        self.sheet.report(|report| report.provider = Some("host".into()));
+        let (checker, compute) =
+            (self.checker()?, |trial: &Trial| trial.compute(Precision::Working));
+        let verdict = checker.check_on_host(Shortcuts::default(), compute)?;
 
-    let row = |TensorDef { name, storage, output, .. }: &TensorDef| {
-        [
-            name.to_string(),
-            if output.is_some() { "output" } else { "input" }.to_owned(),
-            storage.dtype.to_string(),
-            commas(&storage.dims),
-            commas(&storage.spec().described_dims()),
-            commas(storage.spec().strides()),
-            output::bytes(storage.bytes()),
-        ]
-    };
-    let headings = ["tensor", "role", "type", "sizes", "as described", "strides", ">memory"];
-    output::table(&headings, checker.tensors.iter().map(row));
-    sheet.section(|section| section.rel_error = Some(verdict.rel_error));
-    dump.iter()
-        .try_for_each(|folder| checker.dump(folder, checker.given()?, &run(checker.given()?)))?;
-    ensure!(verdict.passed(), "{verdict}");
-    say!(
-        "The CPU computed the formula in these types, with a relative error of {} against f64.",
-        output::error(Some(verdict.rel_error))
-    );
-    Ok(())
+        let row = |TensorDef { name, storage, output, .. }: &TensorDef| {
+            [
+                name.to_string(),
+                if output.is_some() { "output" } else { "input" }.to_owned(),
+                storage.dtype().to_string(),
+                commas(&storage.dims),
+                commas(&storage.spec.described_dims()),
+                commas(storage.spec.strides()),
+                output::bytes(storage.spec.bytes()),
+            ]
+        };
+        let headings = ["tensor", "role", "type", "sizes", "as described", "strides", ">memory"];
+        output::table(&headings, checker.computation.tensors.iter().map(row));
+        self.sheet.section(|section| section.rel_error = Some(verdict.rel_error));
+        if let Some(folder) = &self.flags.dump {
+            checker.dump(folder, checker.given()?, &compute(checker.given()?)?)?;
+        }
+        ensure!(verdict.passed(), "{verdict}");
+        say!(
+            "The CPU computed the graph in these types, with a relative error of {} against f64.",
+            output::error(Some(verdict.rel_error))
+        );
+        Ok(())
+    }
 }

@@ -1,14 +1,20 @@
 //! Running a sample: from its arguments, through its body, to its exit code.
 
 pub mod arguments;
-pub mod bench;
+mod checking;
+mod comparing;
 pub mod entry;
-pub mod errata_file;
 pub mod flags;
 pub mod folders;
-pub mod host;
-pub mod lesson;
+mod host;
+pub mod kernel_names;
+mod measure;
 pub mod new_process;
 pub mod no_plan;
+mod planning;
+mod state;
 pub mod stop;
-pub mod wiring;
+pub mod timing;
+
+pub use measure::{Chain, execute};
+pub use state::Run;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::arguments;
-use super::lesson::Lesson;
+use super::state::Run;
 use crate::child::{self, Finished};
 use crate::report::json::{Comparison, Report, Section};
 use crate::report::output;
@@ -15,29 +15,29 @@ use crate::report::status::Status;
 
 const TIME_LIMIT: Duration = Duration::from_secs(1800);
 
-impl Lesson {
+impl Run {
     /// Runs this command again with more arguments, and keeps its result as a comparison.
     pub fn compare_in_new_process(&self, name: &str, more: &[&OsStr]) -> Result<Section> {
-        keep_result(self, name, run(same_command(self, more)?)?)
+        keep_result(self, name, finish(same_command(self, more)?)?)
     }
 }
 
-pub fn same_command(lesson: &Lesson, more: &[&OsStr]) -> Result<Command> {
+pub fn same_command(run: &Run, more: &[&OsStr]) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.args(&arguments::without_outputs()[1..]).args(more);
-    command.arg("--json").arg("--cudnn").arg(lesson.target().cudnn().folder());
+    command.arg("--json").arg("--cudnn").arg(run.device().cudnn().folder());
     Ok(command)
 }
 
-pub fn keep_result(lesson: &Lesson, name: &str, finished: Finished) -> Result<Section> {
-    if lesson.flags().trace {
+pub fn keep_result(run: &Run, name: &str, finished: Finished) -> Result<Section> {
+    if run.flags.trace {
         output::aside(&finished.stderr);
     }
     let Ok(theirs) = serde_json::from_str::<Report>(&finished.stdout) else {
         bail!("the process for {name:?} {}: {}", finished.ending, finished.stderr);
     };
     let Report { status, reason, main, rows, verified, warnings, mut findings, .. } = theirs;
-    lesson.sheet.report(|report| {
+    run.sheet.report(|report| {
         report.comparisons.push(Comparison {
             name: name.to_owned(),
             reason: reason.clone(),
@@ -54,6 +54,6 @@ pub fn keep_result(lesson: &Lesson, name: &str, finished: Finished) -> Result<Se
     Ok(main)
 }
 
-pub fn run(mut command: Command) -> std::io::Result<Finished> {
+pub fn finish(mut command: Command) -> std::io::Result<Finished> {
     child::run(&mut command, TIME_LIMIT)
 }

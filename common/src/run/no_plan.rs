@@ -6,7 +6,7 @@ use cudnn::{Candidates, Graph, GraphBuilder, Heuristic, PlanFilter, Rejection, T
 use itertools::Itertools;
 
 use super::stop::Stop;
-use crate::ops::workload::Workload;
+use crate::ops::problem::AnyProblem;
 
 pub const USUAL_HEURISTICS: [Heuristic; 2] = [Heuristic::A, Heuristic::Fallback];
 
@@ -27,7 +27,7 @@ pub fn why(graph: &Graph, candidates: &Candidates) -> Stop {
 
 /// A sentence that names the first of these workloads whose every graph has a plan.
 pub fn nearest(
-    neighbours: impl IntoIterator<Item = (Arc<dyn Workload>, Vec<GraphBuilder>)>,
+    neighbours: impl IntoIterator<Item = (Arc<dyn AnyProblem>, Vec<GraphBuilder>)>,
     target: &Target,
     filter: &PlanFilter,
 ) -> String {

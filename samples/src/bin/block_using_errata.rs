@@ -8,10 +8,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use common::lesson::{Family, Lesson, Sample, say, short, table};
+use common::lesson::{Family, Run, Sample, say, short, table};
 use common::ops::conv::Problem;
 use cudnn::errata::{Errata, Rule, Subject};
-use cudnn::{EngineConfig, Graph, Heuristic, PlanFilter, PlanTag, defects};
+use cudnn::{Buffers, EngineConfig, Graph, Heuristic, PlanFilter, PlanTag, defects};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
@@ -27,23 +27,25 @@ struct Args {}
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--op wgrad --input 4,32,32,32 --filter 32,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some("--op wgrad --input 1,32,128,128 --filter 32,32,3,3 --dtype f32 --layout nchw --mode convolution"),
     }
     .run(teach)
 }
 
-fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
-    let graph = problem.graph().build(lesson.target())?;
+fn teach(_: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    let graph = problem.graph();
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let graph = graph.build(target)?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
 
     // The rules from --errata are already in this filter.
     let (mut filter, is_demonstration) =
-        (lesson.filter().clone(), lesson.flags().errata_files().is_empty());
+        (run.filter().clone(), run.flags.errata_files().is_empty());
     if is_demonstration {
         let candidates = filter.build_all(&configs);
-        lesson.record(&graph, candidates.clone())?;
+        run.record(&graph, candidates.clone())?;
         let accepted = candidates.0.iter().filter(|candidate| candidate.is_accepted());
         let offered: Vec<&PlanTag> = accepted.map(|candidate| &candidate.tag).collect();
         demonstrate(
@@ -58,10 +60,10 @@ fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
         filter = filter.with_errata(errata);
     }
 
-    run_first_allowed(&graph, &configs, &filter, lesson)?;
+    run_first_allowed(&graph, &configs, &filter, run)?;
     if is_demonstration {
         let uneven = Problem::parse(SAME_PADDING)?;
-        lesson.compare("a real defect", &uneven, |lesson| block_the_defect(&uneven, lesson))?;
+        run.compare("a real defect", &uneven, |run| block_the_defect(&uneven, run))?;
     }
     Ok(())
 }
@@ -70,7 +72,7 @@ fn run_first_allowed(
     graph: &Graph,
     configs: &[EngineConfig],
     filter: &PlanFilter,
-    lesson: &Lesson,
+    run: &Run,
 ) -> Result<()> {
     // Rules are tested before a config is built, so a blocked plan costs nothing.
     let candidates = filter.build_all(configs);
@@ -81,14 +83,16 @@ fn run_first_allowed(
     for (why, plans) in blocked.into_group_map().into_iter().sorted() {
         say!("errata   {why}: {}", plans.join(", "));
     }
-    let plans = lesson.record(graph, candidates)?;
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.check(bench.bind_all(&plans[..1])?, |pack| pack.execute(bench.handle()))?;
-    bench.time(&packs[0]).map(drop)
+    let plans = run.record(graph, candidates)?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans[..1])?;
+    packs[0].execute(handle)?;
+    run.expect(&packs)?;
+    Ok(())
 }
 
 /// A filter does this for every known defect by default. Rules do it for any program.
-fn block_the_defect(problem: &Problem, lesson: &Lesson) -> Result<()> {
+fn block_the_defect(problem: &Problem, run: &Run) -> Result<()> {
     let defect = defects::by_id("wgrad-uneven-padding").context("the defect is not listed")?;
     say!("\n{} That is so in {}.", defect.description, defect.places());
     // With the padding in the rule, these engines still serve the problems that they get right.
@@ -96,12 +100,12 @@ fn block_the_defect(problem: &Problem, lesson: &Lesson) -> Result<()> {
     let rules: Vec<Value> = defect.engines().into_iter().map(rule).collect();
     say!("One rule for each of its engines, such as {}", rules[0]);
     let errata = Errata::from_json(&json!({"version": 1, "rules": rules}).to_string())?;
-    let graph = problem.graph().build(lesson.target())?;
+    let graph = problem.graph().build(run.device())?;
     let (configs, filter) = (
         graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?,
-        lesson.filter().clone().avoid_compiling(),
+        run.filter().clone().avoid_compiling(),
     );
-    run_first_allowed(&graph, &configs, &filter.with_errata(errata), lesson)
+    run_first_allowed(&graph, &configs, &filter.with_errata(errata), run)
 }
 
 fn demonstrate(graph: &Graph, tag: &PlanTag) -> Result<()> {

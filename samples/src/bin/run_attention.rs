@@ -6,9 +6,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Pass, Sample, bytes, require, say};
+use common::lesson::{Pass, Run, Sample, bytes, require, say};
 use common::ops::attention::Attend;
-use cudnn::{Attention, DataType, Dropout, Graph, GraphBuilder, Heuristic, Layout, TensorSpec};
+use cudnn::{
+    Attention, Buffers, DataType, Dropout, Graph, GraphBuilder, Heuristic, Layout, TensorSpec,
+};
 
 /// Run attention's forward pass, with masks, uneven lengths, a bias and dropout.
 #[derive(Parser)]
@@ -19,7 +21,7 @@ use cudnn::{Attention, DataType, Dropout, Graph, GraphBuilder, Heuristic, Layout
 struct Args {}
 
 fn main() -> ExitCode {
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run(teach)
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run(teach)
 }
 
 fn describe(problem: &Attend) -> GraphBuilder {
@@ -40,7 +42,7 @@ fn describe(problem: &Attend) -> GraphBuilder {
             Some(["q_lengths", "kv_lengths"].map(|name| graph.tensor(name, spec.clone())));
     }
     if problem.bias {
-        options.bias = Some(graph.tensor("bias", problem.scores(problem.dtype, 1).spec()));
+        options.bias = Some(graph.tensor("bias", problem.scores(problem.dtype, 1)));
     }
     if problem.alibi {
         options.slopes =
@@ -61,13 +63,15 @@ fn describe(problem: &Attend) -> GraphBuilder {
     graph
 }
 
-fn teach(_: &Args, problem: &Attend, lesson: &Lesson) -> Result<()> {
+fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
     require!(problem.op == Pass::Forward, "--op {}: that is run_attention_backward", problem.op);
     // Newer cuDNNs have one operation for the plainest cases, and building uses it where it can.
-    let graph = describe(problem).build(lesson.target())?;
+    let graph = describe(problem);
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let graph = graph.build(target)?;
     say!("pattern  {}", graph.tag());
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plan = lesson.record(&graph, lesson.filter().build_first(&configs))?;
+    let plans = run.verify(&graph, run.filter().build_first(&configs))?;
 
     // The scores are virtual, and live in registers a tile at a time.
     let scores = problem.scores(problem.dtype, problem.batch).bytes();
@@ -76,10 +80,12 @@ fn teach(_: &Args, problem: &Attend, lesson: &Lesson) -> Result<()> {
         bytes(scores),
         bytes(problem.queries().bytes())
     );
-    lesson.detail("scores_bytes", scores);
+    run.note("scores_bytes", scores);
 
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.check(bench.bind_all(&plan)?, |pack| pack.execute(bench.handle()))?;
-    bench.time(&packs[0])?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    // Lengths are bound as numbers, which `bind` checks, since they steer the kernel's addresses.
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    packs[0].execute(handle)?;
+    run.expect(&packs)?;
     Ok(())
 }

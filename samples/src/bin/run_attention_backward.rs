@@ -5,9 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use common::lesson::{Lesson, Pass, Sample, bytes, say};
+use common::lesson::{Pass, Run, Sample, bytes, say};
 use common::ops::attention::Attend;
-use cudnn::{Graph, GraphBuilder, VariantPack};
+use cudnn::{Buffers, Graph, GraphBuilder};
 
 /// Run attention forward and backward, and check dq, dk, dv and dbias.
 #[derive(Parser)]
@@ -18,18 +18,15 @@ use cudnn::{Graph, GraphBuilder, VariantPack};
 struct Args {}
 
 fn main() -> ExitCode {
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run_on(
-        |_: &Args, problem| Ok(Attend { op: Pass::Backward, ..problem }),
-        |problem| vec![problem.forward_graph(), backward(problem, false)],
-        teach,
-    )
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }
+        .run_on(|_: &Args, problem| Ok(Attend { op: Pass::Backward, ..problem }), teach)
 }
 
 fn backward(problem: &Attend, deterministic: bool) -> GraphBuilder {
     let mut graph = Graph::builder();
     let ([q, o, d_o], [k, v]) = problem.inputs(&mut graph, ["q", "o", "do"], ["k", "v"]);
     // Each row's log Σ exp(score), from which a weight is exp(score − that).
-    let statistics = graph.tensor("stats", problem.statistics().spec());
+    let statistics = graph.tensor("stats", problem.statistics());
 
     // The options are the forward pass's. The same seed draws the same dropout mask again.
     let mut options = problem.options(&mut graph);
@@ -45,12 +42,15 @@ fn backward(problem: &Attend, deterministic: bool) -> GraphBuilder {
     graph
 }
 
-fn teach(_: &Args, problem: &Attend, lesson: &Lesson) -> Result<()> {
+fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
     // The forward graph is that of run_attention, with `saves_statistics` set.
-    let deterministic = lesson.flags().deterministic;
+    let deterministic = run.flags.deterministic;
     let graphs = [problem.forward_graph(), backward(problem, deterministic)];
+    if run.target(&graphs).is_none() {
+        return Ok(());
+    }
     say!("pattern  {}", graphs[1].tag());
-    let plans = lesson.plan_chain(&graphs)?;
+    let plans = run.verify_chain(&graphs, 1)?;
     let (saved, weights) = (problem.statistics(), problem.scores(problem.dtype, problem.batch));
     say!(
         "saved    {} of statistics, in place of {} of weights",
@@ -58,24 +58,23 @@ fn teach(_: &Args, problem: &Attend, lesson: &Lesson) -> Result<()> {
         bytes(weights.bytes())
     );
 
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.bind_all(&plans)?;
-    let both =
-        |packs: &Vec<VariantPack>| packs.iter().try_for_each(|pack| pack.execute(bench.handle()));
-    bench.check([packs.clone()], both)?;
-    bench.time(&packs)?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    let both = || packs.iter().try_for_each(|pack| pack.execute(handle));
+    both()?;
+    run.expect(&packs)?;
 
     let run_again = || -> Result<Vec<Vec<u8>>> {
-        both(&packs)?;
+        both()?;
         let names = ["dq", "dk", "dv"].into_iter().chain(problem.bias.then_some("dbias"));
-        names.map(|name| Ok(bench.buffer(name)?.read()?)).collect()
+        names.map(|name| Ok(packs[1].buffer(name)?.read()?)).collect()
     };
     let (first, mut repeats) = (run_again()?, true);
     for _ in 0..4 {
         repeats &= run_again()? == first;
     }
     say!("repeats  five runs {} the same bits", if repeats { "gave" } else { "did not give" });
-    lesson.detail("repeats", repeats);
+    run.note("repeats", repeats);
     ensure!(
         repeats || !deterministic,
         "the gradients differ between runs, despite --deterministic"

@@ -8,8 +8,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use causal_kernels::Kernels;
 use clap::Parser;
-use common::lesson::{Bench, Lesson, Sample, nvrtc};
-use common::ops::causal::{self, BackToBack, Passes, Provider, ProviderFlags};
+use common::lesson::causal::{self, Passes, Provider, ProviderFlags};
+use common::lesson::{AnyProblem, Run, Sample, nvrtc};
+use common::ops::causal::BackToBack;
 use cudnn::causal::{B2bGradients, B2bInputs, Calls};
 
 /// Run the back-to-back causal block forward and backward, and check every output.
@@ -25,36 +26,35 @@ struct Args {
 
 fn main() -> ExitCode {
     let checked = |args: &Args, block| Ok(args.flags.require_provider(false).map(|()| block)?);
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run_on(
-        checked,
-        |_| Vec::new(),
-        teach,
-    )
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run_on(checked, teach)
 }
 
-fn teach(args: &Args, block: &BackToBack, lesson: &Lesson) -> Result<()> {
-    let calls = args.flags.direct_calls(lesson, |calls| calls.supports_b2b(&block.b2b()))?;
-    let run = |provider, block: &BackToBack, bench: &Bench| match (provider, &calls) {
-        (Provider::Cudnn, Ok(calls)) => direct(calls, block, bench),
-        _ => native(block, bench, lesson),
+fn teach(args: &Args, block: &BackToBack, run: &Run) -> Result<()> {
+    // It is checked against a graph of plain operations that says the same.
+    if run.target(&block.formula()).is_none() {
+        return Ok(());
+    }
+    let calls = args.flags.direct_calls(run, |calls| calls.supports_b2b(&block.b2b()))?;
+    let exercise = |provider, block: &BackToBack, run: &Run| match (provider, &calls) {
+        (Provider::Cudnn, Ok(calls)) => direct(calls, block, run),
+        _ => native(block, run),
     };
     if args.flags.bench {
-        args.flags.bench_b2b(lesson, &calls, run)?;
-    } else if lesson.target().handle().is_none() {
-        // There is no graph here, and so nothing that a profile could plan.
-        return causal::compute_on_host(lesson);
+        args.flags.bench_b2b(run, &calls, exercise)?;
+    } else if run.gpu().is_none() {
+        // No engine runs that graph, so a profile has nothing to plan.
+        return run.compute_on_host();
     } else {
-        let providers = args.flags.providers(lesson, calls.as_ref().err(), false)?;
-        let Some(bench) = lesson.bench()? else { return Ok(()) };
-        providers.into_iter().try_for_each(|provider| run(provider, block, &bench))?;
+        let providers = args.flags.providers(run, calls.as_ref().err(), false)?;
+        providers.into_iter().try_for_each(|provider| exercise(provider, block, run))?;
     }
-    causal::print_rows(lesson);
+    causal::print_rows(run);
     Ok(())
 }
 
-fn direct(calls: &Calls, block: &BackToBack, bench: &Bench) -> Result<()> {
-    let (device, shape) = (bench.handle().gpu(), block.b2b());
-    let (inputs, [y, y_gated, dy], to) = buffers(bench)?;
+fn direct(calls: &Calls, block: &BackToBack, run: &Run) -> Result<()> {
+    let (device, shape) = (run.rig()?.memory.gpu(), block.b2b());
+    let (inputs, [y, y_gated, dy], to) = buffers(run)?;
     let passes = Passes {
         provider: Provider::Cudnn,
         // A model uses y_gated. y is written only so that the backward pass need not compute it again.
@@ -66,32 +66,28 @@ fn direct(calls: &Calls, block: &BackToBack, bench: &Bench) -> Result<()> {
         packs: [&[], &[]],
         must_repeat: false,
     };
-    causal::exercise(bench, block, passes)
+    causal::exercise(run, block, passes)
 }
 
 /// Our own kernels take the same buffers, and need no cuDNN.
-fn native(block: &BackToBack, bench: &Bench, lesson: &Lesson) -> Result<()> {
-    let kernels = Kernels::new(bench.handle().gpu(), &nvrtc(lesson.target().cudnn())?, block.b2b())
-        .deterministic(lesson.flags().deterministic);
-    let (inputs, [y, y_gated, dy], to) = buffers(bench)?;
+fn native(block: &BackToBack, run: &Run) -> Result<()> {
+    let kernels = Kernels::new(run.rig()?.memory.gpu(), &nvrtc(run.device().cudnn())?, block.b2b())
+        .deterministic(run.flags.deterministic);
+    let (inputs, [y, y_gated, dy], to) = buffers(run)?;
     let passes = Passes {
         provider: Provider::Native,
         forward: &|| Ok(kernels.forward(&inputs, &y, &y_gated)?),
         backward: &|gradients| Ok(kernels.backward(&inputs, [&y, &dy], &to, gradients)?),
         packs: [&[], &[]],
-        must_repeat: lesson.flags().deterministic,
+        must_repeat: run.flags.deterministic,
     };
-    causal::exercise(bench, block, passes)
+    causal::exercise(run, block, passes)
 }
 
-fn buffers(bench: &Bench) -> Result<(B2bInputs, [gpu::Buffer; 3], B2bGradients)> {
-    let [x, w_proj, w_mixer, skip] = causal::buffers(bench, ["x", "w_proj", "w_mixer", "skip"])?;
+fn buffers(run: &Run) -> Result<(B2bInputs, [gpu::Buffer; 3], B2bGradients)> {
+    let [x, w_proj, w_mixer, skip] = causal::buffers(run, ["x", "w_proj", "w_mixer", "skip"])?;
     let [dx, dw_proj, dw_mixer, dskip] =
-        causal::buffers(bench, ["dx", "dw_proj", "dw_mixer", "dskip"])?;
+        causal::buffers(run, ["dx", "dw_proj", "dw_mixer", "dskip"])?;
     let to = B2bGradients { dx, dw_proj, dw_mixer, dskip };
-    Ok((
-        B2bInputs { x, w_proj, w_mixer, skip },
-        causal::buffers(bench, ["y", "y_gated", "dy"])?,
-        to,
-    ))
+    Ok((B2bInputs { x, w_proj, w_mixer, skip }, causal::buffers(run, ["y", "y_gated", "dy"])?, to))
 }

@@ -8,10 +8,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use causal_kernels::Kernels;
 use clap::Parser;
-use common::lesson::{Bench, Layout, Lesson, Sample, nvrtc};
-use common::ops::causal::{self, Causal, Chains, Passes, Provider, ProviderFlags, Totals};
+use common::lesson::causal::{self, Passes, Provider, ProviderFlags, Totals};
+use common::lesson::{AnyProblem, Layout, Run, Sample, execute, nvrtc};
+use common::ops::causal::{Causal, Chains};
 use cudnn::causal::{Calls, InputGradients, Inputs, WeightOrder};
-use cudnn::{Conv, Graph, GraphBuilder, VariantPack};
+use cudnn::{Conv, Graph, GraphBuilder};
 
 /// Run a causal conv1d forward and backward, and check every output.
 #[derive(Parser)]
@@ -26,44 +27,49 @@ struct Args {
 
 fn main() -> ExitCode {
     let checked = |args: &Args, causal| Ok(args.flags.require_provider(true).map(|()| causal)?);
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }
-        .run_on(checked, describe, teach)
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run_on(checked, teach)
 }
 
-fn teach(args: &Args, causal: &Causal, lesson: &Lesson) -> Result<()> {
-    let calls = args.flags.direct_calls(lesson, |calls| calls.supports(&causal.conv1d()))?;
-    let run = |provider, causal: &Causal, bench: &Bench| match (provider, &calls) {
-        (Provider::Cudnn, Ok(calls)) => direct(calls, causal, bench),
-        _ => native(causal, bench, lesson),
+fn teach(args: &Args, causal: &Causal, run: &Run) -> Result<()> {
+    // It is checked against a graph of plain operations that says the same.
+    if run.target(&causal.formula()).is_none() {
+        return Ok(());
+    }
+    let calls = args.flags.direct_calls(run, |calls| calls.supports(&causal.conv1d()))?;
+    let exercise = |provider, causal: &Causal, run: &Run| match (provider, &calls) {
+        (Provider::Cudnn, Ok(calls)) => direct(calls, causal, run),
+        _ => native(causal, run),
     };
     if args.flags.bench {
-        args.flags.bench_conv1d(lesson, &calls, run)?;
+        args.flags.bench_conv1d(run, &calls, exercise)?;
     } else {
-        let providers = args.flags.providers(lesson, calls.as_ref().err(), true)?;
+        let providers = args.flags.providers(run, calls.as_ref().err(), true)?;
         // Each graph gets the first plan that its heuristics offer.
         let graphs =
             if providers.contains(&Provider::Graph) { describe(causal) } else { Vec::new() };
-        let chains = Chains::in_order(causal, &lesson.plan_chain(&graphs)?);
-        let Some(bench) = lesson.bench()? else { return Ok(()) };
+        let chains = Chains::in_order(causal, &run.plan_chain(&graphs)?);
+        if run.gpu().is_none() {
+            return Ok(());
+        }
         providers.into_iter().try_for_each(|provider| match provider {
-            Provider::Graph => execute_graphs(&chains, causal, &bench, lesson),
-            _ => run(provider, causal, &bench),
+            Provider::Graph => execute_graphs(&chains, causal, run),
+            _ => exercise(provider, causal, run),
         })?;
     }
-    causal::print_rows(lesson);
+    causal::print_rows(run);
     Ok(())
 }
 
-fn direct(calls: &Calls, causal: &Causal, bench: &Bench) -> Result<()> {
-    let (device, conv) = (bench.handle().gpu(), causal.conv1d());
+fn direct(calls: &Calls, causal: &Causal, run: &Run) -> Result<()> {
+    let (device, conv) = (run.rig()?.memory.gpu(), causal.conv1d());
     // The headers disagree on whether NWH weights are (K, D) or (D, K), so ask the library itself.
     let order = match causal.layout {
-        Layout::Nhwc => causal::nwh_weight_order(bench, calls, &conv)?,
+        Layout::Nhwc => causal::nwh_weight_order(run, calls, &conv)?,
         _ => WeightOrder::ChannelsFirst,
     };
-    causal::set_weight_layout(bench, order)?;
+    causal::set_weight_layout(run, causal, order)?;
 
-    let (inputs, [y, dy], to) = buffers(bench)?;
+    let (inputs, [y, dy], to) = buffers(run)?;
     let passes = Passes {
         provider: Provider::Cudnn,
         forward: &|| calls.forward(device, &conv, &inputs, &y),
@@ -72,29 +78,29 @@ fn direct(calls: &Calls, causal: &Causal, bench: &Bench) -> Result<()> {
         packs: [&[], &[]],
         must_repeat: false,
     };
-    causal::exercise(bench, causal, passes)
+    causal::exercise(run, causal, passes)
 }
 
 /// Our own kernels take the same buffers, and need no cuDNN.
-fn native(causal: &Causal, bench: &Bench, lesson: &Lesson) -> Result<()> {
+fn native(causal: &Causal, run: &Run) -> Result<()> {
     let kernels =
-        Kernels::new(bench.handle().gpu(), &nvrtc(lesson.target().cudnn())?, causal.conv1d())
-            .deterministic(lesson.flags().deterministic);
-    causal::set_weight_layout(bench, causal.weight_order())?;
-    let (inputs, [y, dy], to) = buffers(bench)?;
+        Kernels::new(run.rig()?.memory.gpu(), &nvrtc(run.device().cudnn())?, causal.conv1d())
+            .deterministic(run.flags.deterministic);
+    causal::set_weight_layout(run, causal, causal.weight_order())?;
+    let (inputs, [y, dy], to) = buffers(run)?;
     let passes = Passes {
         provider: Provider::Native,
         forward: &|| Ok(kernels.forward(&inputs, &y)?),
         backward: &|gradients| Ok(kernels.backward(&inputs, &dy, &to, gradients)?),
         packs: [&[], &[]],
-        must_repeat: lesson.flags().deterministic,
+        must_repeat: run.flags.deterministic,
     };
-    causal::exercise(bench, causal, passes)
+    causal::exercise(run, causal, passes)
 }
 
-fn buffers(bench: &Bench) -> Result<(Inputs, [gpu::Buffer; 2], InputGradients)> {
+fn buffers(run: &Run) -> Result<(Inputs, [gpu::Buffer; 2], InputGradients)> {
     let [x, w, b, y, dy, dx, dw, db] =
-        causal::buffers(bench, ["x", "w", "b", "y", "dy", "dx", "dw", "db"])?;
+        causal::buffers(run, ["x", "w", "b", "y", "dy", "dx", "dw", "db"])?;
     Ok((Inputs { x, w, b }, [y, dy], InputGradients { dx, dw, db }))
 }
 
@@ -118,20 +124,18 @@ fn describe(causal: &Causal) -> Vec<GraphBuilder> {
     causal.in_running_order(convolutions)
 }
 
-fn execute_graphs(chains: &Chains, causal: &Causal, bench: &Bench, lesson: &Lesson) -> Result<()> {
-    causal::set_weight_layout(bench, WeightOrder::ChannelsFirst)?;
+fn execute_graphs(chains: &Chains, causal: &Causal, run: &Run) -> Result<()> {
+    causal::set_weight_layout(run, causal, WeightOrder::ChannelsFirst)?;
     // Tensors of one name are bound to one buffer, so each plan reads what the earlier ones wrote.
-    let (forward, backward) = (bench.bind_all(&chains.forward)?, bench.bind_all(&chains.backward)?);
-    let totals = Totals::of(bench)?;
+    let (forward, backward) = (run.bind_chain(&chains.forward)?, run.bind_chain(&chains.backward)?);
+    let totals = Totals::of(run)?;
     // They queue on one stream, which keeps them in order.
-    let run =
-        |packs: &[VariantPack]| packs.iter().try_for_each(|pack| pack.execute(bench.handle()));
     let passes = Passes {
         provider: Provider::Graph,
-        forward: &|| run(&forward),
-        backward: &|gradients| totals.set_aside(gradients).and_then(|()| run(&backward)),
+        forward: &|| execute(&forward),
+        backward: &|gradients| totals.set_aside(gradients).and_then(|()| execute(&backward)),
         packs: [&forward, &backward],
-        must_repeat: lesson.flags().deterministic,
+        must_repeat: run.flags.deterministic,
     };
-    causal::exercise(bench, causal, passes)
+    causal::exercise(run, causal, passes)
 }

@@ -9,8 +9,9 @@ use anyhow::Result;
 use causal_kernels::stream::{Filter, Layer, Packed, PackedGradients, Rows, States, Streaming};
 use causal_kernels::{Conv1d, Gradients};
 use clap::Parser;
-use common::lesson::{Bench, Lesson, Pass, Sample, nvrtc, say};
-use common::ops::causal::{self, Streamed, Timed};
+use common::lesson::causal::{self, Timed};
+use common::lesson::{AnyProblem, Pass, Run, Sample, nvrtc, say};
+use common::ops::causal::Streamed;
 use gpu::Buffer;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
@@ -28,45 +29,49 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run(teach)
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run(teach)
 }
 
-fn teach(args: &Args, problem: &Streamed, lesson: &Lesson) -> Result<()> {
+fn teach(args: &Args, problem: &Streamed, run: &Run) -> Result<()> {
+    // It is checked against a graph of plain operations that says the same.
+    if run.target(&problem.formula()).is_none() {
+        return Ok(());
+    }
     if args.bench {
-        causal::bench_stream(lesson, |problem, bench| serve(problem, bench, lesson))?;
+        causal::bench_stream(run, serve)?;
     } else {
         say!("offsets  {:?} are the rows at which the prompts start and end", problem.offsets());
-        say!("slots    {:?} are their places in the cache", slots(problem, lesson));
-        match lesson.bench()? {
-            Some(bench) => serve(problem, &bench, lesson)?,
-            None => causal::compute_on_host(lesson)?,
+        say!("slots    {:?} are their places in the cache", slots(problem, run));
+        if run.gpu().is_none() {
+            return run.compute_on_host();
         }
+        serve(problem, run)?;
         say!(
             "Token by token, through the states, the result equals one pass over each whole sequence."
         );
     }
-    causal::print_rows(lesson);
+    causal::print_rows(run);
     Ok(())
 }
 
 /// Requests come and go, so a real cache has free slots, and its used ones are in no order.
-fn slots(problem: &Streamed, lesson: &Lesson) -> Vec<i32> {
+fn slots(problem: &Streamed, run: &Run) -> Vec<i32> {
     let mut slots: Vec<i32> = (0..2 * problem.sequences() as i32).collect();
-    slots.shuffle(&mut rand_chacha::ChaCha8Rng::seed_from_u64(lesson.flags().seed));
+    slots.shuffle(&mut rand_chacha::ChaCha8Rng::seed_from_u64(run.flags.seed));
     slots.split_off(problem.sequences() as usize)
 }
 
-fn serve(problem: &Streamed, bench: &Bench, lesson: &Lesson) -> Result<()> {
+fn serve(problem: &Streamed, run: &Run) -> Result<()> {
     let (gpu, Conv1d { sizes, width, activation, .. }) =
-        (bench.handle().gpu(), problem.whole().conv1d());
+        (run.rig()?.memory.gpu(), problem.whole().conv1d());
     let (dim, element, sequences, offsets) =
         (sizes.dim, sizes.element, sizes.batch, problem.offsets());
     let kernels = Streaming::new(
         gpu,
-        &nvrtc(lesson.target().cudnn())?,
+        &nvrtc(run.device().cudnn())?,
         Layer { dim, width, element, activation },
     )?;
-    let [x, w, b, y] = causal::buffers(bench, ["x", "w", "b", "y"])?;
+    let [x, w, b, y] = causal::buffers(run, ["x", "w", "b", "y"])?;
     let filter = Filter { w: w.into(), b: b.into() };
     let upload =
         |numbers: &[i32]| gpu.upload(&Vec::from_iter(numbers.iter().flat_map(|n| n.to_le_bytes())));
@@ -78,8 +83,7 @@ fn serve(problem: &Streamed, bench: &Bench, lesson: &Lesson) -> Result<()> {
 
     let (count, stride) = (2 * sequences, (width - 1) * dim);
     let memory = gpu.alloc((count * stride * element.bytes()) as usize)?.into();
-    let cache =
-        States { memory, count, stride, slots: Some(upload(&slots(problem, lesson))?.into()) };
+    let cache = States { memory, count, stride, slots: Some(upload(&slots(problem, run))?.into()) };
 
     // With no initial states each prompt starts from zeros. Its final state goes to its slot.
     let tokens = offsets[offsets.len() - 1] as u64;
@@ -110,17 +114,17 @@ fn serve(problem: &Streamed, bench: &Bench, lesson: &Lesson) -> Result<()> {
         let calls = [(tokens, Timed::Forward(&prefill)), (problem.steps, Timed::Step(&one_step))];
         let calls =
             Vec::from_iter(calls.into_iter().filter_map(|(size, call)| (size > 0).then_some(call)));
-        return causal::check_and_time(bench, problem, &all, &calls);
+        return causal::check_and_time(run, problem, &all, &calls);
     }
 
     // Training takes the same packed batch.
-    let [dy, dx, dw, db] = causal::buffers(bench, ["dy", "dx", "dw", "db"])?;
+    let [dy, dx, dw, db] = causal::buffers(run, ["dy", "dx", "dw", "db"])?;
     let (dy, dx) = (Rows::new(dy, dim), Rows::new(dx, dim));
     let to = PackedGradients { dx, dw: dw.into(), db: db.into(), d_initial: None };
     let backward = |how| Ok(kernels.backward(&filter, &prompts, (&dy, None), &to, how)?);
     let both = || prefill().and_then(|()| backward(Gradients::Overwrite));
     causal::check_and_time(
-        bench,
+        run,
         problem,
         &both,
         &[Timed::Forward(&prefill), Timed::Backward(&|| backward(Gradients::Accumulate))],

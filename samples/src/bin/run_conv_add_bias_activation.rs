@@ -7,9 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Sample, say};
-use common::ops::conv::{Fused, compare_unfused};
-use cudnn::{Graph, GraphBuilder, Heuristic, Pointwise};
+use common::lesson::{Run, Sample, compare_unfused, require};
+use common::ops::conv::Problem;
+use cudnn::{Graph, Heuristic, Pointwise};
 
 /// Fuse a convolution, a residual, a bias and a ReLU, and time that against the four apart.
 #[derive(Parser)]
@@ -27,65 +27,57 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f32 --layout nhwc",
         nvidia: Some(
             "--input 1,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nhwc --mode convolution",
         ),
     }
-    .run_on(
-        |args: &Args, problem| Ok(Fused::residual_bias_relu(problem, args.alpha, args.alpha2)?),
-        describe,
-        teach,
-    )
+    .run(teach)
 }
 
-fn describe(fused: &Fused) -> GraphBuilder {
-    let (problem, mut graph) = (&fused.problem, Graph::builder());
-    let x = graph.tensor("x", problem.x());
-    let w = graph.tensor("w", problem.w());
-    let z = graph.tensor("z", problem.y());
-    // b is 1×K×1×1. A dimension of size 1 is broadcast.
-    let b = graph.tensor("b", fused.channels());
+fn teach(&Args { alpha, alpha2 }: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    problem.require_fprop()?;
+    for (flag, value) in [("alpha", alpha), ("alpha2", alpha2)] {
+        require!((value as f32).is_finite(), "--{flag} {value} must be a finite f32");
+    }
+
+    let mut fused = Graph::builder();
+    let x = fused.tensor("x", problem.x());
+    let w = fused.tensor("w", problem.w());
+    let z = fused.tensor("z", problem.y());
+    // b has one value for each of y's K channels, as 1×K×1×1. A dimension of size 1 is broadcast.
+    let b = fused.tensor("b", problem.channels());
 
     // A result stays virtual, in f32, unless `output` gives it memory.
-    let (alpha, alpha2) = (fused.value_of("alpha"), fused.value_of("alpha2"));
-    let conv = graph.conv_fprop(x, w, problem.conv());
-    let sum = graph.pointwise(Pointwise::ScaledAdd { alpha, alpha2 }, &[conv, z]);
-    let biased = graph.pointwise(Pointwise::Add, &[sum, b]);
-    let y = graph.pointwise(Pointwise::Relu, &[biased]);
-    graph.output("y", y);
-    graph
-}
+    let conv = fused.conv_fprop(x, w, problem.conv());
+    let sum = fused.pointwise(Pointwise::ScaledAdd { alpha, alpha2 }, &[conv, z]);
+    let biased = fused.pointwise(Pointwise::Add, &[sum, b]);
+    let y = fused.pointwise(Pointwise::Relu, &[biased]);
+    fused.output("y", y);
 
-fn teach(_: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
     // From here on a fused graph is like any other: one list of configs, one plan, one launch.
-    let graph = describe(fused).build(lesson.target())?;
+    let Some(target) = run.target([&fused]) else { return Ok(()) };
+    let graph = fused.build(target)?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = lesson.record(&graph, lesson.filter().build_first(&configs))?;
+    let plans = run.verify(&graph, run.filter().build_first(&configs))?;
 
-    let mut together = None;
-    if let Some(bench) = lesson.bench()? {
+    let mut micros = None;
+    if let Some(handle) = run.gpu() {
         // Only the tensors with memory are bound. The virtual ones need none.
         let buffers = [
-            ("x", bench.buffer("x")?),
-            ("w", bench.buffer("w")?),
-            ("z", bench.buffer("z")?),
-            ("b", bench.buffer("b")?),
-            ("y", bench.buffer("y")?),
+            (x, run.input("x")?),
+            (w, run.input("w")?),
+            (z, run.input("z")?),
+            (b, run.input("b")?),
+            (y, handle.gpu().alloc(graph.bytes(y)?)?),
         ];
-        let pack = plans[0].bind(buffers, &bench.workspace(plans[0].workspace_bytes())?)?;
-        let packs = bench.check([pack], |pack| pack.execute(bench.handle()))?;
-        together = Some(bench.time(&packs[0])?);
+        let workspace = handle.gpu().alloc(plans[0].workspace_bytes() as usize)?;
+        let pack = plans[0].bind(buffers, &workspace)?;
+        pack.execute(handle)?;
+        micros = Some(run.expect([&pack])?);
     }
 
-    // This builds one graph for each operation, and gives the virtual tensors memory.
-    if let Some((together, apart)) = together.zip(compare_unfused(lesson, fused, &describe(fused))?)
-    {
-        say!(
-            "time     fused {together:.1} µs, unfused {apart:.1} µs: {:.2}× the speed",
-            apart / together
-        );
-    }
-    Ok(())
+    // This splits the graph into one for each operation, gives the virtual tensors memory, and times that.
+    compare_unfused(run, problem, &fused, micros)
 }

@@ -8,9 +8,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Sample, bytes, say};
-use common::ops::conv::Fused;
-use cudnn::{Candidate, Graph, GraphBuilder, Heuristic, Pointwise, Rejection, Sampling};
+use common::lesson::{Run, Sample, bytes, say};
+use common::ops::conv::Problem;
+use cudnn::{Buffers, Candidate, Graph, GraphBuilder, Heuristic, Pointwise, Rejection, Sampling};
 use itertools::Itertools;
 
 const DEFAULT_LIMIT: u64 = 10 << 20;
@@ -29,20 +29,19 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 8,64,56,56 --filter 96,64,3,3 --pad 1 --dtype f16 --layout nchw",
         nvidia: Some(
             "--input 1,32,4,4 --filter 32,32,1,1 --dtype f16 --layout nhwc --mode convolution",
         ),
     }
-    .run_on(|_, problem| Ok(Fused::residual_bias_relu(problem, 1.0, ALPHA2)?), describe, teach)
+    .run(teach)
 }
 
-fn describe(fused: &Fused) -> GraphBuilder {
-    let problem = &fused.problem;
+fn describe(problem: &Problem) -> GraphBuilder {
     let mut graph = Graph::builder();
     let [x, w, z, b] =
-        [("x", problem.x()), ("w", problem.w()), ("z", problem.y()), ("b", fused.channels())]
+        [("x", problem.x()), ("w", problem.w()), ("z", problem.y()), ("b", problem.channels())]
             .map(|(name, spec)| graph.tensor(name, spec));
     let t = graph.conv_fprop(x, w, problem.conv());
     let t = graph.pointwise(Pointwise::ScaledAdd { alpha: 1.0, alpha2: ALPHA2 }, &[t, z]);
@@ -52,12 +51,15 @@ fn describe(fused: &Fused) -> GraphBuilder {
     graph
 }
 
-fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
-    let graph = describe(fused).build(lesson.target())?;
+fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    problem.require_fprop()?;
+    let graph = describe(problem);
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let graph = graph.build(target)?;
 
     // A plan says how much workspace it needs, and the filter drops those that need more.
-    let limit = lesson.filter().workspace_limit().unwrap_or(DEFAULT_LIMIT);
-    let filter = lesson.filter().clone().max_workspace(limit);
+    let limit = run.filter().workspace_limit().unwrap_or(DEFAULT_LIMIT);
+    let filter = run.filter().clone().max_workspace(limit);
     let candidates = filter.build_all(&graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?);
 
     let excluded = candidates.0.iter().filter_map(|Candidate { tag, plan, .. }| match plan {
@@ -75,11 +77,12 @@ fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
         let least = bytes(needs.iter().copied().min().unwrap_or(0));
         say!("         {} of engine {engine}, which need at least {least}", needs.len());
     }
-    let plans = lesson.record(&graph, candidates)?;
+    let plans = run.verify(&graph, candidates)?;
 
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
-    let ranking = cudnn::find(bench.handle(), &packs, args.sampling)?;
-    bench.time(&bench.winner(&packs, &ranking)?)?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    let fastest = &packs[run.winner(&cudnn::find(handle, &packs, args.sampling)?)?];
+    fastest.execute(handle)?;
+    run.expect([fastest])?;
     Ok(())
 }

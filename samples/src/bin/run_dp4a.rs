@@ -7,9 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Sample, require};
-use common::ops::conv::{Problem, int8};
-use cudnn::{DataType, Graph, GraphBuilder, Heuristic, Layout, Sampling, TensorSpec};
+use common::lesson::{Run, Sample, int8, require};
+use common::ops::conv::Problem;
+use cudnn::{Buffers, DataType, Graph, GraphBuilder, Heuristic, Layout, Sampling, TensorSpec};
 
 /// Autotune an int8×4 convolution, and check it bit for bit.
 #[derive(Parser)]
@@ -24,7 +24,7 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 4,30,28,28 --filter 62,30,3,3 --pad 1 --dtype i8 --layout nchw4",
         nvidia: Some(
             "--input 4,64,224,224 --filter 64,64,3,3 --dtype i8 --layout nchw4 --mode convolution",
@@ -39,7 +39,6 @@ fn main() -> ExitCode {
             );
             int8::scaled(problem, args.alpha)
         },
-        describe,
         teach,
     )
 }
@@ -47,9 +46,8 @@ fn main() -> ExitCode {
 fn describe(problem: &Problem) -> GraphBuilder {
     // Vectors must be full, so C and K are rounded up and the extra channels hold zeros. cuDNN is
     // then told INT8 with a vector count of 4, and dimension 1 and the strides count vectors.
-    let vectors = |name| {
-        TensorSpec::new(DataType::I8, &problem.storage(name).padded_dims, Layout::Vectors(4))
-    };
+    let vectors =
+        |name| TensorSpec::new(DataType::I8, problem.spec(name).dims(), Layout::Vectors(4));
     let mut graph = Graph::builder();
     let x = graph.tensor("x", vectors("x"));
     let w = graph.tensor("w", vectors("w"));
@@ -58,18 +56,21 @@ fn describe(problem: &Problem) -> GraphBuilder {
     graph
 }
 
-fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+fn teach(_: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    let graph = describe(problem);
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
     int8::print_tensors(problem);
-    let graph = describe(problem).build(lesson.target())?;
+    let graph = graph.build(target)?;
     let filter =
-        lesson.filter().clone().max_workspace(lesson.filter().workspace_limit().unwrap_or(1 << 30));
+        run.filter().clone().max_workspace(run.filter().workspace_limit().unwrap_or(1 << 30));
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = lesson.record(&graph, filter.build_all(&configs))?;
+    let plans = run.verify(&graph, filter.build_all(&configs))?;
 
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
-    let ranking = cudnn::find(bench.handle(), &packs, Sampling::MedianOfThree)?;
-    bench.time(&bench.winner(&packs, &ranking)?)?;
-    int8::print_saturation(&bench.read("y")?, lesson);
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    let fastest = &packs[run.winner(&cudnn::find(handle, &packs, Sampling::MedianOfThree)?)?];
+    fastest.execute(handle)?;
+    run.expect([fastest])?;
+    int8::print_saturation(&run.read("y", fastest.buffer("y")?)?, run);
     Ok(())
 }

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::Parser;
-use common::lesson::{Lesson, Sample, say, short, table};
+use common::lesson::{Run, Sample, say, short, table};
 use common::ops::conv::Problem;
-use cudnn::{Graph, Heuristic, Lookup, Plan, PlanCache, Sampling, Search, Stored, Timed};
+use cudnn::{Buffers, Graph, Heuristic, Lookup, Plan, PlanCache, Sampling, Search, Stored, Timed};
 
 /// Time every plan, and run the one that wins.
 #[derive(Parser)]
@@ -26,7 +26,7 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some(
             "--input 8,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution",
@@ -35,21 +35,23 @@ fn main() -> ExitCode {
     .run(teach)
 }
 
-fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
-    let graph = problem.graph().build(lesson.target())?;
+fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    let graph = problem.graph();
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let graph = graph.build(target)?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
-
-    let Some(bench) = lesson.bench()? else { return print_guesses(&graph) };
     // `find` leaves out a plan that the other engines outvote. A reference is surer still.
-    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
+    let plans = run.verify(&graph, run.filter().build_all(&configs))?;
+    let Some(handle) = run.gpu() else { return print_guesses(&graph) };
+    let mut buffers = Buffers::new(run.inputs(&plans)?);
+    let packs = buffers.bind(&plans)?;
 
     let mut cache = PlanCache::in_memory().after_wins(args.wins);
     let search = Search::Heuristic(Heuristic::A);
     let ranking = loop {
-        let ranking = cudnn::find(bench.handle(), &packs, args.sampling)?;
-        let winner = bench.winner(&packs, &ranking)?.plan().clone();
-        match cache.store(&winner, search, lesson.filter())? {
+        let ranking = cudnn::find(handle, &packs, args.sampling)?;
+        let winner = &plans[run.winner(&ranking)?];
+        match cache.store(winner, search, run.filter())? {
             Stored::AfterMoreWins(more) => {
                 say!("find     {} wins, and needs {more} more to be stored", winner.tag())
             }
@@ -59,19 +61,22 @@ fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
             }
         }
     };
-    print_ranking(&ranking, &plans, lesson);
+    print_ranking(&ranking, &plans, run);
 
     // What runs is what the cache hands back, as it would be in a later call.
-    let Lookup::Hit(plan) = cache.lookup(&graph, search, lesson.filter()) else {
+    let Lookup::Hit(plan) = cache.lookup(&graph, search, run.filter()) else {
         bail!("the winner was not stored")
     };
-    bench.time(&bench.bind_all(&[plan])?)?;
+    drop(packs);
+    let packs = buffers.bind(&[plan])?;
+    packs[0].execute(handle)?;
+    run.expect(&packs)?;
     Ok(())
 }
 
-fn print_ranking(ranking: &[Timed], offered: &[Plan], lesson: &Lesson) {
-    lesson.detail("winner", ranking[0].plan.tag());
-    let rows = ranking.iter().zip(1..).take(if lesson.flags().all { usize::MAX } else { 6 }).map(
+fn print_ranking(ranking: &[Timed], offered: &[Plan], run: &Run) {
+    run.note("winner", ranking[0].plan.tag());
+    let rows = ranking.iter().zip(1..).take(if run.flags.all { usize::MAX } else { 6 }).map(
         |(timed, measured)| {
             let heuristic =
                 1 + offered.iter().take_while(|plan| plan.tag() != timed.plan.tag()).count();

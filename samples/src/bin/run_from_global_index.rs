@@ -7,9 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::Parser;
-use common::lesson::{Invalid, Lesson, Sample, Stop, engine_table, require, say};
+use common::lesson::{Invalid, Run, Sample, Stop, engine_table, require, say};
 use common::ops::conv::Problem;
-use cudnn::{Engine, EngineConfig, Graph, KnobType, PlanTag};
+use cudnn::{Buffers, Engine, EngineConfig, Graph, KnobType, PlanTag};
 use itertools::Itertools;
 
 /// List the engines that accept a graph, and run one with the knobs you choose.
@@ -29,20 +29,22 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--op wgrad --input 4,32,16,16 --filter 32,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some("--op wgrad --input 1,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution"),
     }
     .run(teach)
 }
 
-fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
-    let graph = problem.graph().build(lesson.target())?;
+fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    let graph = problem.graph();
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let graph = graph.build(target)?;
 
     // Every index below the count names an engine, and most of them refuse any given graph.
     let engines = graph.engines()?;
     say!("engines  {} of {} accept this graph", engines.len(), graph.engine_count()?);
-    lesson.detail("engines", engine_table(&engines, lesson.flags().all || args.engine.is_some()));
+    run.note("engines", engine_table(&engines, run.flags.all || args.engine.is_some()));
 
     // An engine with values for its knobs is a config. Knobs left out keep cuDNN's default.
     let configs: Vec<EngineConfig> = match (args.engine, args.knob.is_empty()) {
@@ -65,17 +67,18 @@ fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
     require!(args.knob.is_empty() || !configs.is_empty(), "no engine in the table allows {knobs}");
 
     // A value inside a knob's range can still be refused for this graph, so building is the test.
-    let candidates = lesson.filter().build_first(&configs);
+    let candidates = run.filter().build_first(&configs);
     let named = engines.iter().find(|engine| Some(engine.index()) == args.engine);
     let why_not = candidates.0.first().and_then(|candidate| candidate.plan.clone().err());
-    let plans = match (lesson.record(&graph, candidates), named.zip(why_not)) {
+    let plans = match (run.verify(&graph, candidates), named.zip(why_not)) {
         (Err(_), Some((engine, why))) => bail!(refusal(why, engine)),
         (plans, _) => plans?,
     };
 
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.check(bench.bind_all(&plans[..1])?, |pack| pack.execute(bench.handle()))?;
-    bench.time(&packs[0])?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans[..1])?;
+    packs[0].execute(handle)?;
+    run.expect(&packs)?;
     Ok(())
 }
 

@@ -8,10 +8,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use clap::Parser;
-use common::lesson::{Lesson, Sample, duration, plan_cache_file, say, timed};
+use common::lesson::{Run, Sample, duration, plan_cache_file, say, timed};
 use common::ops::conv::{Op, Problem};
 use cudnn::{
-    Candidates, EngineConfig, Graph, Heuristic, Lookup, Miss, Plan, PlanCache, Sampling, Search,
+    Candidates, Graph, Handle, Heuristic, Lookup, Miss, Plan, PlanCache, Sampling, Search,
+    VariantPack,
 };
 
 /// Ask cuDNN's heuristics for plans, check and time them, and cache the winner.
@@ -37,7 +38,7 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f16 --layout nhwc",
         nvidia: Some(
             "--input 8,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution",
@@ -46,76 +47,84 @@ fn main() -> ExitCode {
     .run(teach)
 }
 
-fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
     // A graph says what to compute. It names no kernel and holds no memory.
     let mut graph = Graph::builder();
     let [first, second, result] = problem.op.tensors();
-    let a = graph.tensor(first, problem.storage(first).spec());
-    let b = graph.tensor(second, problem.storage(second).spec());
+    let a = graph.tensor(first, problem.spec(first));
+    let b = graph.tensor(second, problem.spec(second));
     let c = match problem.op {
         Op::Fprop => graph.conv_fprop(a, b, problem.conv()),
         Op::Dgrad => graph.conv_dgrad(a, b, problem.conv(), problem.x().dims()),
         Op::Wgrad => graph.conv_wgrad(a, b, problem.conv(), problem.w().dims()),
     };
-    let graph = graph.output(result, c).build(lesson.target())?;
+    graph.output(result, c);
+
+    // A target is a GPU, or a profile of one. With neither, the CPU computes the graph instead.
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let graph = graph.build(target)?;
 
     // Heuristics propose engine configs, best first, without running any. The fallback list is broad.
     let (configs, asking) = timed(|| graph.heuristics(&[args.heuristic, Heuristic::Fallback]));
     let configs = configs?;
     say!("asked    for configs, and got {} in {}", configs.len(), duration(asking));
 
-    // Choosing among them is the slow part, so a program does it once and remembers the winner.
-    let plan = remembered(args, &graph, lesson, || fastest_plan(&graph, &configs, lesson))?;
+    // Binding ties each tensor of a plan to a buffer, and gives a variant pack that can be executed.
+    let bind = |plans: &[Plan], handle: &Handle| -> Result<Vec<VariantPack>> {
+        let output = handle.gpu().alloc(graph.bytes(c)?)?;
+        let buffers = [(a, run.input(first)?), (b, run.input(second)?), (c, output)];
+        // The workspace is a plan's scratch memory. Plans that run in turn can share one.
+        let largest = plans.iter().map(Plan::workspace_bytes).max().unwrap_or(0);
+        let workspace = handle.gpu().alloc(largest as usize)?;
+        plans.iter().map(|plan| Ok(plan.bind(buffers.clone(), &workspace)?)).collect()
+    };
 
-    // Memory comes last: a variant pack ties each tensor to a buffer. A profile ends here.
-    let (Some(plan), Some(bench)) = (plan, lesson.bench()?) else { return Ok(()) };
-    let buffers =
-        [(a, bench.buffer(first)?), (b, bench.buffer(second)?), (c, bench.buffer(result)?)];
-    let pack = plan.bind(buffers, &bench.workspace(plan.workspace_bytes())?)?;
+    // Choosing a plan is the slow part, so a program does it once and remembers the winner.
+    let plan = remembered(args, &graph, run, || {
+        // Building a config gives a plan, with its kernels. Some configs fail to build.
+        let (candidates, building) = timed(|| run.filter().build_all(&configs));
+        say!("built    {} plans in {}", candidates.plans().len(), duration(building));
+        // `verify` checks each plan against the graph, which it evaluates in f64.
+        let plans = run.verify(&graph, candidates)?;
 
-    // `execute` only queues the kernels. The check waits for them, and compares with the reference.
-    let packs = bench.check([pack], |pack| pack.execute(bench.handle()))?;
-    bench.time(&packs[0])?;
+        // The heuristics' order is a guess, so measure. A profile cannot, and takes the first plan.
+        let Some(handle) = run.gpu() else { return Ok(plans.first().cloned()) };
+        let ranking = cudnn::find(handle, &bind(&plans, handle)?, Sampling::Race)?;
+        Ok(Some(plans[run.winner(&ranking)?].clone()))
+    })?;
+
+    // `execute` only queues the kernels. `expect` waits for them, and compares their result.
+    let (Some(plan), Some(handle)) = (plan, run.gpu()) else { return Ok(()) };
+    let packs = bind(&[plan], handle)?;
+    packs[0].execute(handle)?;
+    run.expect(&packs)?;
     Ok(())
-}
-
-fn fastest_plan(graph: &Graph, configs: &[EngineConfig], lesson: &Lesson) -> Result<Option<Plan>> {
-    // Building a config gives a plan, with its kernels and its workspace size. Some fail to build.
-    let (candidates, building) = timed(|| lesson.filter().build_all(configs));
-    let plans = lesson.record(graph, candidates)?;
-    say!("built    {} plans in {}", plans.len(), duration(building));
-
-    // The heuristics' order is a guess, so measure. A profile cannot, and takes the first plan.
-    let Some(bench) = lesson.bench()? else { return Ok(plans.first().cloned()) };
-    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
-    let ranking = cudnn::find(bench.handle(), &packs, Sampling::Race)?;
-    Ok(Some(bench.winner(&packs, &ranking)?.plan().clone()))
 }
 
 /// The cache keeps a winner under the graph, the filters, the GPU's model and cuDNN's version.
 fn remembered(
     args: &Args,
     graph: &Graph,
-    lesson: &Lesson,
+    run: &Run,
     choose: impl FnOnce() -> Result<Option<Plan>>,
 ) -> Result<Option<Plan>> {
     let file = args.cache.clone().or_else(plan_cache_file).filter(|_| !args.no_cache);
     let mut cache = file.map_or_else(PlanCache::in_memory, PlanCache::at);
-    let (search, filter) = (Search::Heuristic(args.heuristic), lesson.filter());
+    let (search, filter) = (Search::Heuristic(args.heuristic), run.filter());
 
     let (found, mut first_cost) = timed(|| cache.lookup(graph, search, filter));
     let is_hit = matches!(found, Lookup::Hit(_));
-    lesson.note_cache(is_hit);
+    run.note_cache(is_hit);
     if let Lookup::Miss(why) = found {
         ensure!(!args.expect_in_cache, "--expect-in-cache, but the look-up missed: {why}");
         if !matches!(why, Miss::Absent) {
-            lesson.warn(&why);
+            run.warn(&why);
         }
         let (winner, choosing) = timed(choose);
         let Some(winner) = winner? else { return Ok(None) };
         first_cost += choosing;
         match cache.store(&winner, search, filter) {
-            Err(error) if !matches!(why, Miss::Unreadable(_)) => lesson.warn(error),
+            Err(error) if !matches!(why, Miss::Unreadable(_)) => run.warn(error),
             _ => {}
         }
     }
@@ -134,6 +143,6 @@ fn remembered(
             "         An earlier run chose this plan, so the table has no other. --no-cache lists all."
         );
     }
-    lesson.detail("lookup_us", [first_cost, second_cost].map(|cost| cost.as_secs_f64() * 1e6));
-    Ok(lesson.record(graph, Candidates::from_iter([plan]))?.pop())
+    run.note("lookup_us", [first_cost, second_cost].map(|cost| cost.as_secs_f64() * 1e6));
+    Ok(run.verify(graph, Candidates::from_iter([plan]))?.pop())
 }

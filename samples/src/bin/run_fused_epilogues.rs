@@ -7,9 +7,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Activation, DType, Layout, Lesson, Sample, duration, say, table};
-use common::ops::conv::{Fused, Problem, Step, compare_unfused};
-use cudnn::{DataType, Graph, GraphBuilder, Heuristic, Pointwise, Target, Tensor};
+use common::lesson::{
+    Activation, DType, Layout, Run, Sample, compare_unfused, duration, say, table,
+};
+use common::ops::conv::Problem;
+use cudnn::{Buffers, DataType, Graph, GraphBuilder, Heuristic, Pointwise, Target, Tensor};
 use itertools::{Itertools, iproduct};
 use serde_json::json;
 
@@ -31,57 +33,40 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f16 --layout nhwc",
         nvidia: None,
     }
-    .run_on(|args: &Args, problem| epilogue(problem, args.activation), describe, teach)
+    .run(teach)
 }
 
-/// An 8-bit tensor holds real values divided by a scale. The epilogue works on the real values.
-fn epilogue(problem: Problem, activation: Activation) -> Result<Fused> {
-    let core = vec![Step::Scale, Step::Bias, Step::Activate(activation)];
-    let multiply = |name, value| vec![Step::Multiply { name, value }];
-    let steps = match problem.dtype {
-        DType::I8 => {
-            [multiply("dequantise", 1.0 / 64.0), core, multiply("requantise", 32.0)].concat()
-        }
-        // The largest magnitude tells FP8 training which scale to use next time.
-        DType::F8 => {
-            [multiply("dequantise", 0.5), core, vec![Step::Amax], multiply("requantise", 16.0)]
-                .concat()
-        }
-        _ => core,
-    };
-    Ok(Fused::of_steps(problem, &steps)?)
-}
-
-fn describe(fused: &Fused) -> GraphBuilder {
-    let (problem, mut graph) = (&fused.problem, Graph::builder());
+fn describe(problem: &Problem, activation: Activation) -> GraphBuilder {
+    let (mut graph, rank) = (Graph::builder(), problem.input.len());
     let x = graph.tensor("x", problem.x());
     let w = graph.tensor("w", problem.w());
     let mut t = graph.conv_fprop(x, w, problem.conv());
-    let rank = problem.input.len();
-    for step in &fused.steps {
-        let (mode, operand) = match *step {
-            Step::Scale => (Pointwise::Mul, graph.tensor("scale", fused.channels())),
-            Step::Bias => (Pointwise::Add, graph.tensor("b", fused.channels())),
-            Step::Residual { alpha, alpha2 } => {
-                (Pointwise::ScaledAdd { alpha, alpha2 }, graph.tensor("z", problem.y()))
-            }
-            // A scalar is passed by value when the plan runs, so changing it compiles nothing.
-            Step::Multiply { name, .. } => (Pointwise::Mul, graph.scalar(name, rank)),
-            Step::Activate(activation) => {
-                t = activate(&mut graph, t, activation, rank);
-                continue;
-            }
-            Step::Amax => {
-                let amax = graph.amax(t);
-                graph.output_as("amax", amax, DataType::F32);
-                continue;
-            }
-        };
+
+    // An 8-bit tensor holds real values divided by a scale, and the epilogue works on the real values.
+    // A scalar is passed by value when the plan runs, so changing it compiles nothing.
+    let is_quantised = problem.dtype.bytes() == 1;
+    if is_quantised {
+        let factor = graph.scalar("dequantise", rank);
+        t = graph.pointwise(Pointwise::Mul, &[t, factor]);
+    }
+    for (mode, name) in [(Pointwise::Mul, "scale"), (Pointwise::Add, "b")] {
+        let operand = graph.tensor(name, problem.channels());
         t = graph.pointwise(mode, &[t, operand]);
+    }
+    t = activate(&mut graph, t, activation, rank);
+
+    // The largest magnitude tells FP8 training which scale to use next time.
+    if problem.dtype == DType::F8 {
+        let amax = graph.amax(t);
+        graph.output_as("amax", amax, DataType::F32);
+    }
+    if is_quantised {
+        let factor = graph.scalar("requantise", rank);
+        t = graph.pointwise(Pointwise::Mul, &[t, factor]);
     }
     graph.output("y", t);
     graph
@@ -106,40 +91,49 @@ fn activate(graph: &mut GraphBuilder, t: Tensor, activation: Activation, rank: u
     }
 }
 
-fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
-    if args.matrix {
-        print_matrix(&fused.problem, lesson)?;
+fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    problem.require_fprop()?;
+    let (dequantise, requantise) =
+        if problem.dtype == DType::I8 { (1.0 / 64.0, 32.0) } else { (0.5, 16.0) };
+    for (scalar, value) in [
+        ("dequantise", dequantise),
+        ("requantise", requantise),
+        ("three", 3.0),
+        ("sixth", 1.0 / 6.0),
+    ] {
+        run.set(scalar, value);
     }
-    let graph = describe(fused).build(lesson.target())?;
+    let fused = describe(problem, args.activation);
+    let Some(target) = run.target([&fused]) else { return Ok(()) };
+    if args.matrix {
+        print_matrix(problem, run)?;
+    }
+
+    let graph = fused.build(target)?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = lesson.record(&graph, lesson.filter().build_first(&configs))?;
+    let plans = run.verify(&graph, run.filter().build_first(&configs))?;
     if let Some(plan) = plans.first() {
         let how =
             if plan.notes().compiles_at_run_time() { "compiled" } else { "precompiled, and built" };
         say!("plan     {how} in {}, which a program pays once", duration(plan.build_time()));
     }
 
-    let mut together = None;
-    if let Some(bench) = lesson.bench()? {
-        let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
-        together = Some(bench.time(&packs[0])?);
+    let mut micros = None;
+    if let Some(handle) = run.gpu() {
+        // The inputs have a buffer for each tensor, and a number for each scalar.
+        let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+        packs[0].execute(handle)?;
+        micros = Some(run.expect(&packs)?);
     }
-    if let Some((together, apart)) = together.zip(compare_unfused(lesson, fused, &describe(fused))?)
-    {
-        say!(
-            "time     fused {together:.1} µs, unfused {apart:.1} µs: {:.2}× the speed",
-            apart / together
-        );
-    }
-    Ok(())
+    compare_unfused(run, problem, &fused, micros)
 }
 
 /// On a GPU this compiles each cell, on all cores. On a profile it takes cuDNN's word.
-fn print_matrix(problem: &Problem, lesson: &Lesson) -> Result<()> {
-    let filter = lesson.filter();
+fn print_matrix(problem: &Problem, run: &Run) -> Result<()> {
+    let filter = run.filter();
     let cell = |target: &Target, &(dtype, layout, activation): &(DType, Layout, Activation)| {
-        let fused = epilogue(problem.with(|p| (p.dtype, p.layout) = (dtype, layout))?, activation)?;
-        let configs = match describe(&fused).build(target) {
+        let changed = problem.with(|p| (p.dtype, p.layout) = (dtype, layout))?;
+        let configs = match describe(&changed, activation).build(target) {
             Err(error) if error.is_not_supported() => Vec::new(),
             graph => graph?.heuristics(&[Heuristic::A, Heuristic::Fallback])?,
         };
@@ -151,8 +145,7 @@ fn print_matrix(problem: &Problem, lesson: &Lesson) -> Result<()> {
     let cases = iproduct!(types, [Layout::Nhwc, Layout::Nchw], Activation::ALL.iter().copied())
         .collect_vec();
     let cores = std::thread::available_parallelism()?.get();
-    let cells: Vec<_> =
-        lesson.target().on_threads(cores, &cases, cell)?.into_iter().try_collect()?;
+    let cells: Vec<_> = run.device().on_threads(cores, &cases, cell)?.into_iter().try_collect()?;
 
     let names = Activation::ALL.iter().map(ToString::to_string).collect_vec();
     let headings =
@@ -164,6 +157,6 @@ fn print_matrix(problem: &Problem, lesson: &Lesson) -> Result<()> {
     });
     table(&headings, rows);
     let as_json = |(dtype, layout, activation, supported): &_| json!({"dtype": dtype, "layout": layout, "activation": activation, "supported": supported});
-    lesson.detail("matrix", cells.iter().map(as_json).collect_vec());
+    run.note("matrix", cells.iter().map(as_json).collect_vec());
     Ok(())
 }

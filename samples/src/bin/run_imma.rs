@@ -7,9 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Layout, Lesson, Sample, require, say};
-use common::ops::conv::{Problem, compare_fastest, int8};
-use cudnn::{Graph, GraphBuilder, Heuristic, Sampling};
+use common::lesson::{Layout, Run, Sample, compare_fastest, int8, require, say};
+use common::ops::conv::Problem;
+use cudnn::{Buffers, Graph, GraphBuilder, Heuristic, Sampling};
 
 /// Run an int8×32 convolution with a reordered filter, and time it against int8 NHWC.
 #[derive(Parser)]
@@ -24,7 +24,7 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 4,60,14,14 --filter 60,60,3,3 --pad 1 --dtype i8 --layout nchw32",
         nvidia: Some(
             "--input 7,64,21,21 --filter 32,64,3,3 --dtype i8 --layout nchw32 --mode convolution",
@@ -39,7 +39,6 @@ fn main() -> ExitCode {
             );
             int8::scaled(problem, args.alpha)
         },
-        describe,
         teach,
     )
 }
@@ -54,31 +53,29 @@ fn describe(problem: &Problem) -> GraphBuilder {
     graph
 }
 
-fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
+fn teach(_: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    let graph = describe(problem);
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
     int8::print_tensors(problem);
-    let graph = describe(problem).build(lesson.target())?;
+    let graph = graph.build(target)?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-    let plans = lesson.record(&graph, lesson.filter().build_all(&configs))?;
+    let plans = run.verify(&graph, run.filter().build_all(&configs))?;
 
     let mut vectors = None;
-    if let Some(bench) = lesson.bench()? {
-        // A program reorders its weights once, when it loads them. The check loads new ones each time.
-        let (handle, filter) = (bench.handle(), bench.buffer("w")?);
-        let packs = bench.check(bench.bind_all(&plans)?, |pack| {
-            filter.copy_from(&cudnn::reorder_int8x32_filter(handle, &problem.w(), &filter)?)?;
-            pack.execute(handle)
-        })?;
-        let ranking = cudnn::find(handle, &packs, Sampling::Race)?;
-        vectors = Some(bench.time(&bench.winner(&packs, &ranking)?)?);
-        int8::print_saturation(&bench.read("y")?, lesson);
+    if let Some(handle) = run.gpu() {
+        // A program reorders its weights once, when it loads them.
+        let w = cudnn::reorder_int8x32_filter(handle, &problem.w(), &run.input("w")?)?;
+        let packs = Buffers::new([("x", run.input("x")?), ("w", w)]).bind(&plans)?;
+        let fastest = &packs[run.winner(&cudnn::find(handle, &packs, Sampling::Race)?)?];
+        fastest.execute(handle)?;
+        vectors = Some(run.expect([fastest])?);
+        int8::print_saturation(&run.read("y", fastest.buffer("y")?)?, run);
     }
 
     // Tensor cores read 16 int8 channels at a time, so NHWC gets its channels padded too.
     let nhwc =
         problem.with(|problem| problem.layout = Layout::Nhwc)?.with_channels_padded_to(16)?;
-    if let Some((vectors, channels_last)) =
-        vectors.zip(compare_fastest(lesson, "int8 nhwc", &nhwc)?)
-    {
+    if let Some((vectors, channels_last)) = vectors.zip(compare_fastest(run, "int8 nhwc", &nhwc)?) {
         let (better, gain) = match vectors < channels_last {
             true => (Layout::Nchw32, channels_last / vectors),
             false => (Layout::Nhwc, vectors / channels_last),
@@ -86,7 +83,7 @@ fn teach(_: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
         say!(
             "time     nchw32 {vectors:.1} µs, nhwc {channels_last:.1} µs: on this GPU use {better}, which is {gain:.1}× as fast"
         );
-        lesson.detail("use_layout", better);
+        run.note("use_layout", better);
     }
     Ok(())
 }

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{DType, Lesson, Sample, say};
+use common::lesson::{DType, Run, Sample, say};
 use common::ops::matmul::{Epilogue, Matmul};
-use cudnn::{Graph, GraphBuilder, Pointwise};
+use cudnn::{Buffers, Graph, GraphBuilder, Pointwise};
 
 /// Multiply matrices, and fuse a bias, GELU or SwiGLU onto the product.
 #[derive(Parser)]
@@ -23,14 +23,14 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run(teach)
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run(teach)
 }
 
 fn describe(problem: &Matmul) -> GraphBuilder {
     // Nothing says "transposed". b is (B, K, N) either way, and its strides tell how it lies.
     let mut graph = Graph::builder();
-    let a = graph.tensor("a", problem.a().spec());
-    let mut b = graph.tensor("b", problem.b().spec());
+    let a = graph.tensor("a", problem.a());
+    let mut b = graph.tensor("b", problem.b());
 
     // int8 weights take half the memory traffic, and are widened as the kernel loads them.
     if problem.weights() != problem.dtype {
@@ -48,7 +48,7 @@ fn describe(problem: &Matmul) -> GraphBuilder {
         }
     }
     if problem.has_bias() {
-        let bias = graph.tensor("bias", problem.bias().spec_as(&[1, 1, problem.n]));
+        let bias = graph.tensor("bias", problem.bias());
         c = graph.pointwise(Pointwise::Add, &[c, bias]);
     }
     match problem.epilogue {
@@ -56,41 +56,36 @@ fn describe(problem: &Matmul) -> GraphBuilder {
         // A kernel has one product, so SwiGLU's other one, `up`, comes from an earlier graph.
         Epilogue::Swiglu => {
             let gate = graph.pointwise(Pointwise::Swish, &[c]);
-            let up = graph.tensor("up", problem.c().spec());
+            let up = graph.tensor("up", problem.c());
             c = graph.pointwise(Pointwise::Mul, &[gate, up]);
         }
         Epilogue::None | Epilogue::Bias => {}
     }
-    graph.output_as("c", c, problem.c().dtype.into());
+    graph.output_as("c", c, problem.c().dtype());
     graph
 }
 
-fn teach(args: &Args, problem: &Matmul, lesson: &Lesson) -> Result<()> {
+fn teach(args: &Args, problem: &Matmul, run: &Run) -> Result<()> {
     let (earlier, graph) = (Vec::from_iter(problem.up_graph()), describe(problem));
-    for (name, spec) in [("a", problem.a().spec()), ("b", problem.b().spec())] {
+    let graphs = [earlier.clone(), vec![graph.clone()]].concat();
+    if run.target(&graphs).is_none() {
+        return Ok(());
+    }
+    for (name, spec) in [("a", problem.a()), ("b", problem.b())] {
         say!("{name}        has the sizes {:?} and the strides {:?}", spec.dims(), spec.strides());
     }
-    let graphs = earlier.iter().chain([&graph]);
-    let choices: Vec<_> =
-        graphs.map(|graph| lesson.plan_some(graph, args.plans)).collect::<Result<_>>()?;
-
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let (packs, _) = bench.fastest(&choices)?;
-    bench.check([packs.clone()], |packs| {
-        packs.iter().try_for_each(|pack| pack.execute(bench.handle()))
-    })?;
-    let fused = bench.time(&packs)?;
+    // Each graph gets the fastest of the heuristics' first few plans.
+    let plans = run.verify_chain(&graphs, args.plans)?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    packs.iter().try_for_each(|pack| pack.execute(handle))?;
+    let fused = run.expect(&packs)?;
 
     // Fusing saves passes over c, but only a plain product may use cuBLAS's kernels. So measure.
     // On its own, a pointwise operation takes only one matrix, and no sums in i32.
     if problem.epilogue != Epilogue::None && problem.dtype != DType::I8 && problem.batch == 1 {
-        let apart = [earlier, graph.split(problem.c().dtype.into())].concat();
-        if let Some(unfused) = lesson.compare_chain("unfused", problem, &apart)? {
-            say!(
-                "time     fused {fused:.1} µs, unfused {unfused:.1} µs: {:.2}× the speed",
-                unfused / fused
-            );
-        }
+        let apart = [earlier, graph.split(problem.c().dtype())].concat();
+        run.compare_unfused(&apart, Some(fused))?;
     }
     Ok(())
 }

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Pass, Sample, bytes, say};
+use common::lesson::{Pass, Run, Sample, bytes, say};
 use common::ops::norm::{Kind, Normalisation};
-use cudnn::{Graph, GraphBuilder, NormInputs, Statistics, TensorRole};
+use cudnn::{Buffers, Graph, GraphBuilder, NormInputs, Sampling, Statistics, TensorRole};
 use gpu::{Timer, Timing};
 
 /// Normalise a tensor, forward and backward, beside a copy of the same bytes.
@@ -24,7 +24,7 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run(teach)
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run(teach)
 }
 
 fn forward(problem: &Normalisation) -> GraphBuilder {
@@ -65,33 +65,33 @@ fn backward(problem: &Normalisation) -> GraphBuilder {
     graph
 }
 
-fn teach(args: &Args, problem: &Normalisation, lesson: &Lesson) -> Result<()> {
+fn teach(args: &Args, problem: &Normalisation, run: &Run) -> Result<()> {
     let first = if problem.inference { problem.inference_graph() } else { forward(problem) };
-    let written = first.tensors().iter().filter(|tensor| tensor.role == TensorRole::Output);
+    let mut graphs = vec![first];
+    graphs.extend((problem.op == Pass::Backward).then(|| backward(problem)));
+    if run.target(&graphs).is_none() {
+        return Ok(());
+    }
+    let written = graphs[0].tensors().iter().filter(|tensor| tensor.role == TensorRole::Output);
     let sizes = written.map(|tensor| format!("{} ({})", tensor.name, bytes(tensor.spec.bytes())));
     say!("writes   {}", sizes.collect::<Vec<_>>().join(", "));
-    let mut choices = vec![lesson.plan_some(&first, args.plans)?];
-    if problem.op == Pass::Backward {
-        choices.push(lesson.plan_some(&backward(problem), args.plans)?);
-    }
-
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let (packs, micros) = bench.fastest(&choices)?;
-    bench.check([packs.clone()], |packs| {
-        packs.iter().try_for_each(|pack| pack.execute(bench.handle()))
-    })?;
-    bench.time(&packs)?;
+    let plans = run.verify_chain(&graphs, args.plans)?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    packs.iter().try_for_each(|pack| pack.execute(handle))?;
+    run.expect(&packs)?;
 
     // A copy moves two tensors, as the forward pass does. The backward pass moves three.
-    let (gpu, x) = (bench.handle().gpu(), bench.buffer("x")?);
+    let (gpu, x) = (handle.gpu(), packs[0].buffer("x")?);
     let spare = gpu.alloc(x.len())?;
-    let copy = || spare.copy_from(&x);
+    let copy = || spare.copy_from(x);
     let copy = Timing::with_rests(&[Timer::new(gpu, &copy)?], 15)?[0].micros;
-    for ((pass, floor), micros) in
-        [("forward", copy), ("backward", 1.5 * copy)].into_iter().zip(micros)
+    for ((pass, floor), pack) in
+        [("forward", copy), ("backward", 1.5 * copy)].into_iter().zip(packs.chunks(1))
     {
+        let micros = cudnn::rank(handle, pack, Sampling::Race)?[0].micros;
         say!("{pass:<8} {micros:.1} µs, which is {:.2}× a copy of its bytes", micros / floor);
-        lesson.detail(pass, serde_json::json!({"time_us": micros, "copy_us": floor}));
+        run.note(pass, serde_json::json!({"time_us": micros, "copy_us": floor}));
     }
     Ok(())
 }

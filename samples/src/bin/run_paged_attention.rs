@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Sample, say};
+use common::lesson::{Run, Sample, say};
 use common::ops::attention::Paged;
-use cudnn::{Attention, DataType, Graph, GraphBuilder, Layout, TensorSpec};
+use cudnn::{Attention, Buffers, DataType, Graph, GraphBuilder, Layout, TensorSpec};
 
 /// Attend from one new token of each sequence to a paged cache.
 #[derive(Parser)]
@@ -18,21 +18,17 @@ use cudnn::{Attention, DataType, Graph, GraphBuilder, Layout, TensorSpec};
 struct Args {}
 
 fn main() -> ExitCode {
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run_on(
-        |_: &Args, paged| Ok(paged),
-        describe,
-        teach,
-    )
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run(teach)
 }
 
-fn describe(paged: &Paged) -> GraphBuilder {
+pub fn describe(paged: &Paged) -> GraphBuilder {
     // q has one position. The caches are (pages, KV heads, page size, D), with no batch axis.
     let mut graph = Graph::builder();
-    let q = graph.tensor("q", paged.gathered.queries().spec());
-    let [k, v] = ["k_pages", "v_pages"].map(|name| graph.tensor(name, paged.cache().spec()));
+    let q = graph.tensor("q", paged.gathered.queries());
+    let [k, v] = ["k_pages", "v_pages"].map(|name| graph.tensor(name, paged.cache()));
 
     // The table lists each sequence's pages, here shuffled. Its length says where the last one ends.
-    let table = graph.tensor("page_table", paged.table().spec());
+    let table = graph.tensor("page_table", paged.table());
     let lengths =
         TensorSpec::new(DataType::I32, &[paged.gathered.batch, 1, 1, 1], Layout::ChannelsFirst);
     let mut options = Attention::default();
@@ -46,8 +42,12 @@ fn describe(paged: &Paged) -> GraphBuilder {
     graph
 }
 
-fn teach(_: &Args, paged: &Paged, lesson: &Lesson) -> Result<()> {
-    let plan = lesson.plan_chain(&[describe(paged)])?;
+fn teach(_: &Args, paged: &Paged, run: &Run) -> Result<()> {
+    let graphs = [describe(paged)];
+    if run.target(&graphs).is_none() {
+        return Ok(());
+    }
+    let plans = run.verify_chain(&graphs, 1)?;
     let lengths = paged.gathered.lengths.iter().flat_map(|lengths| &lengths.0);
     let used: u64 = lengths.map(|length| length.div_ceil(paged.page_size)).sum();
     say!(
@@ -56,8 +56,9 @@ fn teach(_: &Args, paged: &Paged, lesson: &Lesson) -> Result<()> {
     );
 
     // Tables and lengths are data. The next step changes those, and runs the same plan.
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.check(bench.bind_all(&plan)?, |pack| pack.execute(bench.handle()))?;
-    bench.time(&packs[0])?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    packs[0].execute(handle)?;
+    run.expect(&packs)?;
     Ok(())
 }

@@ -8,15 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::Parser;
-use common::lesson::{Activation, Lesson, Sample, bytes, duration, say, short, table, timed};
-use common::ops::conv::{Fused, Step};
+use common::lesson::{Run, Sample, bytes, duration, say, short, table, timed};
+use common::ops::conv::Problem;
 use cudnn::{
-    Candidates, Graph, GraphBuilder, Heuristic, KernelCache, Lookup, PlanCache, Pointwise,
+    Buffers, Candidates, Graph, GraphBuilder, Heuristic, KernelCache, Lookup, PlanCache, Pointwise,
     Sampling, Search,
 };
 use itertools::Itertools;
-
-const STEPS: [Step; 3] = [Step::Scale, Step::Bias, Step::Activate(Activation::Relu)];
 
 /// Build plans in parallel, tune, and cache by graph key and across shapes.
 #[derive(Parser)]
@@ -35,20 +33,20 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 8,32,28,28 --filter 64,32,3,3 --pad 1 --dtype f16 --layout nhwc",
         nvidia: None,
     }
-    .run_on(|_: &Args, problem| Ok(Fused::of_steps(problem, &STEPS)?), describe, teach)
+    .run(teach)
 }
 
 /// No precompiled engine has this epilogue, so each plan is compiled.
-fn describe(fused: &Fused) -> GraphBuilder {
+fn describe(problem: &Problem) -> GraphBuilder {
     let mut graph = Graph::builder();
-    let x = graph.tensor("x", fused.problem.x());
-    let w = graph.tensor("w", fused.problem.w());
-    let [scale, b] = ["scale", "b"].map(|name| graph.tensor(name, fused.channels()));
-    let t = graph.conv_fprop(x, w, fused.problem.conv());
+    let x = graph.tensor("x", problem.x());
+    let w = graph.tensor("w", problem.w());
+    let [scale, b] = ["scale", "b"].map(|name| graph.tensor(name, problem.channels()));
+    let t = graph.conv_fprop(x, w, problem.conv());
     let t = graph.pointwise(Pointwise::Mul, &[t, scale]);
     let t = graph.pointwise(Pointwise::Add, &[t, b]);
     let y = graph.pointwise(Pointwise::Relu, &[t]);
@@ -56,9 +54,11 @@ fn describe(fused: &Fused) -> GraphBuilder {
     graph
 }
 
-fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
-    let (target, filter) = (lesson.target(), lesson.filter());
-    let graph = describe(fused).build(target)?;
+fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    problem.require_fprop()?;
+    let graph = describe(problem);
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let (graph, filter) = (graph.build(target)?, run.filter());
     let mut configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
     configs.truncate(args.plans.into());
 
@@ -68,8 +68,8 @@ fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
             filter.build_with(config, |config| config.build_on(own))
         })
     });
-    let plans = lesson.record(&graph, Candidates(candidates?))?;
-    let Some(bench) = lesson.bench()? else {
+    let plans = run.verify(&graph, Candidates(candidates?))?;
+    let Some(handle) = run.gpu() else {
         say!("threads  on a GPU, {} of them would compile these plans side by side", args.threads);
         say!("key      {} is what a cache would keep the winner under", graph.key());
         return Ok(());
@@ -86,36 +86,38 @@ fn teach(args: &Args, fused: &Fused, lesson: &Lesson) -> Result<()> {
         args.threads,
         duration(one_by_one)
     );
-    lesson.detail(
+    run.note(
         "build_us",
         serde_json::json!({"wait": wait.as_micros(), "sum": one_by_one.as_micros()}),
     );
 
     // Timing is not parallel: plans that shared the GPU would slow each other down.
-    let packs = bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle()))?;
-    let winner = bench.winner(&packs, &cudnn::find(bench.handle(), &packs, Sampling::Race)?)?;
-    bench.time(&winner)?;
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    let fastest = &packs[run.winner(&cudnn::find(handle, &packs, Sampling::Race)?)?];
+    fastest.execute(handle)?;
+    run.expect([fastest])?;
 
     // The key covers every tensor and operation, so an equal graph described later has the same one.
     let mut cache = PlanCache::in_memory();
-    cache.store(winner.plan(), Search::Tuned, filter)?;
-    ensure!(describe(fused).key() == graph.key(), "equal graphs have different keys");
+    cache.store(fastest.plan(), Search::Tuned, filter)?;
+    ensure!(describe(problem).key() == graph.key(), "equal graphs have different keys");
     let Lookup::Hit(cached) = cache.lookup(&graph, Search::Tuned, filter) else {
         bail!("the winner was not stored")
     };
     say!("key      {} finds {}", graph.key(), short(cached.tag()));
 
-    serve_changing_shapes(fused, lesson)
+    serve_changing_shapes(problem, run)
 }
 
 /// Another batch size is another key, but with a kernel cache it need not be another compilation.
-fn serve_changing_shapes(fused: &Fused, lesson: &Lesson) -> Result<()> {
+fn serve_changing_shapes(problem: &Problem, run: &Run) -> Result<()> {
     let mut kernels = None;
-    for batch in (0..3).map(|more| fused.problem.input[0] + more) {
-        let resized =
-            Fused::of_steps(fused.problem.with(|problem| problem.input[0] = batch)?, &STEPS)?;
-        lesson.compare(&format!("kernel cache, batch {batch}"), &resized, |lesson| {
-            let graph = describe(&resized).dynamic_shapes().build(lesson.target())?;
+    for batch in (0..3).map(|more| problem.input[0] + more) {
+        let resized = problem.with(|problem| problem.input[0] = batch)?;
+        run.compare(&format!("kernel cache, batch {batch}"), &resized, |run| {
+            let mut graph = describe(&resized);
+            let Some(target) = run.target([&graph]) else { return Ok(()) };
+            let graph = graph.dynamic_shapes().build(target)?;
             let kernels = match &mut kernels {
                 Some(kernels) => kernels,
                 None => kernels.insert(KernelCache::new(&graph)?),
@@ -123,14 +125,13 @@ fn serve_changing_shapes(fused: &Fused, lesson: &Lesson) -> Result<()> {
             let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
             let built = configs
                 .iter()
-                .map(|config| lesson.filter().build_with(config, |config| kernels.build(config)));
-            let plans = lesson.record(
+                .map(|config| run.filter().build_with(config, |config| kernels.build(config)));
+            let plans = run.verify(
                 &graph,
                 built.take_while_inclusive(|built| built.plan.is_err()).collect(),
             )?;
-            let Some(bench) = lesson.bench()? else { return Ok(()) };
             say!("kernels  batch {batch} builds in {}", duration(plans[0].build_time()));
-            bench.check(bench.bind_all(&plans)?, |pack| pack.execute(bench.handle())).map(drop)
+            Ok(())
         })?;
     }
     Ok(())

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Lesson, Pass, Sample, bytes, say};
+use common::lesson::{Pass, Run, Sample, bytes, say};
 use common::ops::pooling::Pooled;
-use cudnn::Graph;
+use cudnn::{Buffers, Graph};
 
 /// Take the maximum or the mean of each window, forward and backward.
 #[derive(Parser)]
@@ -18,11 +18,11 @@ use cudnn::Graph;
 struct Args {}
 
 fn main() -> ExitCode {
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run(teach)
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run(teach)
 }
 
-fn teach(_: &Args, problem: &Pooled, lesson: &Lesson) -> Result<()> {
-    let (pooling, x) = (problem.pooling(), problem.x().spec());
+fn teach(_: &Args, problem: &Pooled, run: &Run) -> Result<()> {
+    let (pooling, x) = (problem.pooling(), problem.x());
     let mut forward = Graph::builder();
     let input = forward.tensor("x", x.clone());
     if let Some(spec) = problem.indices() {
@@ -39,21 +39,22 @@ fn teach(_: &Args, problem: &Pooled, lesson: &Lesson) -> Result<()> {
     // A mean shares its gradient out evenly, and needs nothing from the forward pass.
     if problem.op == Pass::Backward {
         let mut backward = Graph::builder();
-        let dy = backward.tensor("dy", problem.y().spec());
+        let dy = backward.tensor("dy", problem.y());
         let indices = problem.indices().map(|spec| backward.tensor("indices", spec));
         let dx = backward.pool_backward(dy, indices, &pooling, x.dims());
         backward.output("dx", dx);
         graphs.push(backward);
     }
 
-    // For bf16 without indices the first choice has a known defect, which the filter passes over.
-    let plans = lesson.plan_chain(&graphs)?;
+    if run.target(&graphs).is_none() {
+        return Ok(());
+    }
 
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let packs = bench.bind_all(&plans)?;
-    bench.check([packs.clone()], |packs| {
-        packs.iter().try_for_each(|pack| pack.execute(bench.handle()))
-    })?;
-    bench.time(&packs)?;
+    // For bf16 without indices the first choice has a known defect, which the filter passes over.
+    let plans = run.verify_chain(&graphs, 1)?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
+    packs.iter().try_for_each(|pack| pack.execute(handle))?;
+    run.expect(&packs)?;
     Ok(())
 }

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use common::lesson::{Lesson, Sample, chain_table, say};
+use common::lesson::{Run, Sample, chain_table, say};
 use common::ops::conv::Network;
-use cudnn::{Graph, GraphBuilder, Pointwise, Tensor};
+use cudnn::{Buffers, Graph, GraphBuilder, Pointwise, Tensor};
 use gpu::{Recording, Timer, Timing};
 
 /// Run the forward pass, both gradients and the weight update of a two-layer network.
@@ -25,15 +25,15 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--input 8,16,16,16 --filter 32,16,3,3 --pad 1 --dtype f16 --layout nhwc",
         nvidia: None,
     }
-    .run_on(|_: &Args, problem| Ok(Network::new(problem)?), describe, teach)
+    .run_on(|_: &Args, problem| Ok(Network::new(problem)?), teach)
 }
 
 /// The step as seven graphs. They pass tensors to each other by name.
-fn describe(Network { first, second, .. }: &Network) -> Vec<GraphBuilder> {
+pub fn describe(Network { first, second, .. }: &Network) -> Vec<GraphBuilder> {
     let x = ("x", first.x());
     let [h, target, dy, dh] = ["h", "target", "dy", "dh"].map(|name| (name, first.y()));
     let [w1, dw1] = ["w1", "dw1"].map(|name| (name, first.w()));
@@ -72,41 +72,45 @@ fn describe(Network { first, second, .. }: &Network) -> Vec<GraphBuilder> {
     ]
 }
 
-fn teach(args: &Args, network: &Network, lesson: &Lesson) -> Result<()> {
+fn teach(args: &Args, network: &Network, run: &Run) -> Result<()> {
     let graphs = describe(network);
+    if run.target(&graphs).is_none() {
+        return Ok(());
+    }
     chain_table(&graphs);
-    let plans = lesson.plan_chain(&graphs)?;
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
+    // Each step is checked against what the ones before it stored.
+    let plans = run.verify_chain(&graphs, 1)?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
+    say!("checked  both updates, and every tensor on the way to them");
 
     // Tensors of one name are bound to one buffer, and one stream keeps the plans in order.
-    let (packs, gpu) = (bench.bind_all(&plans)?, bench.handle().gpu());
-    let launch_each = || packs.iter().try_for_each(|pack| pack.execute(bench.handle()));
-    bench.check([packs.clone()], |_| launch_each())?;
-    bench.time(&packs)?;
-    say!("checked  both updates, and every tensor on the way to them");
+    let mut buffers = Buffers::new(run.inputs(&plans)?);
+    let (packs, gpu) = (buffers.bind(&plans)?, handle.gpu());
+    let launch_each = || packs.iter().try_for_each(|pack| pack.execute(handle));
 
     // While a stream is being captured, its work is recorded and does not run.
     let recording = Recording::capture(gpu, 1, &launch_each)?;
     let replay = || Ok(recording.replay()?);
-    bench.check([packs.clone()], |_| replay())?;
+    replay()?;
+    run.expect(&packs)?;
 
     let timers = [Timer::without_graph(gpu, &launch_each)?, Timer::without_graph(gpu, &replay)?];
     let timings = Timing::with_rests(&timers, 15)?;
     let (launches, graph) = (timings[0].micros, timings[1].micros);
     say!("time     {launches:.1} µs a step launched plan by plan, {graph:.1} µs as a CUDA graph");
-    lesson.detail("step_us", serde_json::json!({"launches": launches, "cuda_graph": graph}));
+    run.note("step_us", serde_json::json!({"launches": launches, "cuda_graph": graph}));
 
     // A recording holds addresses, so new weights are copied to where it expects them.
     let mut losses = Vec::new();
     for _ in 0..args.steps {
         replay()?;
-        bench.buffer("w1")?.copy_from(&bench.buffer("w1_next")?)?;
-        bench.buffer("w2")?.copy_from(&bench.buffer("w2_next")?)?;
-        losses.push(network.mean_squared_error(&bench.read("dy")?));
+        buffers.get("w1")?.copy_from(buffers.get("w1_next")?)?;
+        buffers.get("w2")?.copy_from(buffers.get("w2_next")?)?;
+        losses.push(network.mean_squared_error(&run.read("dy", buffers.get("dy")?)?));
     }
     let (first, last) = (losses[0], losses[losses.len() - 1]);
     say!("loss     {first:.4} at first, {last:.4} after {} steps", args.steps);
-    lesson.detail("losses", losses);
+    run.note("losses", losses);
     ensure!(last < first, "the loss did not fall: it went from {first} to {last}");
     Ok(())
 }

@@ -6,10 +6,10 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use common::lesson::{Lesson, Sample, chain_table, say, table};
+use common::lesson::{Run, Sample, chain_table, say, table};
 use common::ops::attention::Block;
 use cudnn::Pointwise::{Add, Mul, Swish};
-use cudnn::{Graph, GraphBuilder, Norm, NormInputs};
+use cudnn::{Buffers, DataType, Graph, GraphBuilder, Norm, NormInputs, Sampling};
 use gpu::{Recording, Timer, Timing};
 
 /// Run RMS norm, projections, RoPE, attention and SwiGLU as one recorded block.
@@ -24,15 +24,11 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    Sample { name: env!("CARGO_BIN_NAME"), default: "", nvidia: None }.run_on(
-        |_: &Args, block| Ok(block),
-        describe,
-        teach,
-    )
+    Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run(teach)
 }
 
 /// The graphs pass tensors on by name. Each describes a buffer in the shape that suits it.
-fn describe(block: &Block) -> Vec<GraphBuilder> {
+pub fn describe(block: &Block) -> Vec<GraphBuilder> {
     let norm = |to, from, scale| {
         Graph::function(to, [&block.rows(from), &block.rows(scale)], |g, [x, scale]| {
             g.norm(Norm::Rms, NormInputs { x, scale, bias: None, eps: Block::EPS })
@@ -86,32 +82,33 @@ fn describe(block: &Block) -> Vec<GraphBuilder> {
     ]
 }
 
-fn teach(args: &Args, block: &Block, lesson: &Lesson) -> Result<()> {
+fn teach(args: &Args, block: &Block, run: &Run) -> Result<()> {
     let graphs = describe(block);
+    if run.target(&graphs).is_none() {
+        return Ok(());
+    }
     chain_table(&graphs);
-    let choices = match args.plans {
-        1 => lesson.plan_chain(&graphs)?.into_iter().map(|plan| vec![plan]).collect(),
-        _ => graphs
-            .iter()
-            .map(|graph| lesson.plan_some(graph, args.plans))
-            .collect::<Result<Vec<_>>>()?,
-    };
-    let Some(bench) = lesson.bench()? else { return Ok(()) };
-    let ((packs, micros), gpu) = (bench.fastest(&choices)?, bench.handle().gpu());
+    // Each step is checked against what the one before it stored.
+    let plans = run.verify_chain(&graphs, args.plans)?;
+    let Some(handle) = run.gpu() else { return Ok(()) };
 
-    // Each step is checked against what the one before it stored, and y against the whole formula.
-    let launch_each = || packs.iter().try_for_each(|pack| pack.execute(bench.handle()));
+    let (packs, gpu) = (Buffers::new(run.inputs(&plans)?).bind(&plans)?, handle.gpu());
+    let launch_each = || packs.iter().try_for_each(|pack| pack.execute(handle));
     let recording = Recording::capture(gpu, 1, &launch_each)?;
     let replay = || cudnn::Result::Ok(recording.replay()?);
-    bench.check([packs.clone()], |_| replay())?;
-    bench.time(&packs)?;
-    let error = bench.error_from_inputs("y")?;
+    replay()?;
+    run.expect(&packs)?;
+
+    // Here y is set against all twelve graphs in f64, with nothing taken from the GPU on the way.
+    let error = run.rig()?.error_from_inputs("y")?;
     ensure!(
-        error < 4.0 * block.attention.dtype.roundoff(),
+        error < 4.0 * DataType::from(block.attention.dtype).roundoff(),
         "from x to y the relative error is {error:.1e}"
     );
     say!("checked  every step, and from x to y with a relative error of {error:.1e}");
 
+    let time = |pack| Ok(cudnn::rank(handle, pack, Sampling::Race)?[0].micros);
+    let micros = packs.chunks(1).map(time).collect::<Result<Vec<f64>>>()?;
     let total: f64 = micros.iter().sum();
     let row = |(step, micros): (&str, &f64)| {
         [step.to_owned(), format!("{micros:.1}"), format!("{:.0}%", 100.0 * micros / total)]
@@ -121,10 +118,10 @@ fn teach(args: &Args, block: &Block, lesson: &Lesson) -> Result<()> {
     let timings = Timing::with_rests(&timers, 15)?;
     let (launches, graph) = (timings[0].micros, timings[1].micros);
     say!("time     {launches:.1} µs launched plan by plan, {graph:.1} µs as a CUDA graph");
-    lesson.detail(
+    run.note(
         "block_us",
         serde_json::json!({"launches": launches, "cuda_graph": graph, "steps": micros}),
     );
-    lesson.detail("end_to_end_error", error);
+    run.note("end_to_end_error", error);
     Ok(())
 }

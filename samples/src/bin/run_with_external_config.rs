@@ -9,11 +9,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use common::lesson::{Lesson, Sample, Stop, require, say, short};
+use common::lesson::{Run, Sample, Stop, require, say, short};
 use common::ops::conv::Problem;
 use cudnn::{
-    Candidate, Candidates, EngineConfig, Graph, Heuristic, NumericalNote, Plan, PlanTag, Rejection,
-    SavedConfig,
+    Buffers, Candidate, Candidates, EngineConfig, Graph, Heuristic, NumericalNote, Plan, PlanTag,
+    Rejection, SavedConfig,
 };
 use itertools::Itertools;
 
@@ -37,27 +37,29 @@ struct Args {
 
 fn main() -> ExitCode {
     Sample {
-        name: env!("CARGO_BIN_NAME"),
+        name: env!("CARGO_CRATE_NAME"),
         default: "--op dgrad --input 4,32,16,16 --filter 32,32,3,3 --pad 1 --dtype f32 --layout nchw",
         nvidia: Some("--op dgrad --input 1,32,4,4 --filter 32,32,1,1 --dtype f32 --layout nchw --mode convolution"),
     }
     .run(teach)
 }
 
-fn teach(args: &Args, problem: &Problem, lesson: &Lesson) -> Result<()> {
-    let graph = problem.graph().build(lesson.target())?;
+fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
+    let graph = problem.graph();
+    let Some(target) = run.target([&graph]) else { return Ok(()) };
+    let graph = graph.build(target)?;
 
     if let Some(difference) = args.config.as_ref().and_then(|saved| saved.difference(&graph)) {
-        lesson.warn(format!("the config may be slow here, or not build: {difference}"));
+        run.warn(format!("the config may be slow here, or not build: {difference}"));
     }
     let plans = match args.plan.as_ref().or(args.config.as_ref().map(|saved| &saved.tag)) {
-        Some(tag) => by_tag(&graph, tag, lesson)?,
-        None => lesson.record(&graph, by_predicate(&graph, lesson)?)?,
+        Some(tag) => by_tag(&graph, tag, run)?,
+        None => run.record(&graph, by_predicate(&graph, run)?)?,
     };
-    if let Some(bench) = lesson.bench()? {
-        let packs =
-            bench.check(bench.bind_all(&plans[..1])?, |pack| pack.execute(bench.handle()))?;
-        bench.time(&packs[0])?;
+    if let Some(handle) = run.gpu() {
+        let packs = Buffers::new(run.inputs(&plans)?).bind(&plans[..1])?;
+        packs[0].execute(handle)?;
+        run.expect(&packs)?;
     }
 
     // The file holds only a tag and its origin. The plan is built again wherever it is read.
@@ -75,13 +77,13 @@ fn is_reproducible(config: &EngineConfig) -> bool {
     !config.notes().has(NumericalNote::NONDETERMINISTIC)
 }
 
-fn by_predicate(graph: &Graph, lesson: &Lesson) -> Result<Candidates> {
+fn by_predicate(graph: &Graph, run: &Run) -> Result<Candidates> {
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
     let refused =
         configs.iter().filter(|config| !is_reproducible(config)).map(|config| short(config.tag()));
     say!("refused  as NONDETERMINISTIC: [{}]", refused.format(", "));
     let judge = |config: &EngineConfig| match is_reproducible(config) {
-        true => lesson.filter().build(config),
+        true => run.filter().build(config),
         false => Candidate::new(
             config,
             Err(Rejection::Filtered("the caller wants the same bits on every run".into())),
@@ -90,18 +92,18 @@ fn by_predicate(graph: &Graph, lesson: &Lesson) -> Result<Candidates> {
     Ok(configs.iter().map(judge).collect())
 }
 
-fn by_tag(graph: &Graph, tag: &PlanTag, lesson: &Lesson) -> Result<Vec<Plan>> {
+fn by_tag(graph: &Graph, tag: &PlanTag, run: &Run) -> Result<Vec<Plan>> {
     require!(
         tag.has_operations(graph.tag()),
         "{tag} is not a plan for {}: check --op",
         graph.tag()
     );
     let built =
-        graph.config(tag).map(|config| Candidates::from_iter([lesson.filter().build(&config)]));
-    let plans = built.map_err(Into::into).and_then(|candidates| lesson.record(graph, candidates));
+        graph.config(tag).map(|config| Candidates::from_iter([run.filter().build(&config)]));
+    let plans = built.map_err(Into::into).and_then(|candidates| run.record(graph, candidates));
     plans.or_else(|why| {
         let offered =
-            lesson.filter().build_all(&graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?);
+            run.filter().build_all(&graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?);
         let offered = offered.plans().iter().take(3).map(Plan::tag).join(", ");
         Err(Stop::Skipped(format!("{tag} gives no plan here ({why}). These do: {offered}")).into())
     })

@@ -34,7 +34,13 @@ fn every_binary_is_in_the_catalogue_and_has_examples_in_its_help() {
     let stem = |file: &PathBuf| file.file_stem().unwrap().to_str().unwrap().to_owned();
     let names: BTreeSet<String> =
         LESSONS.iter().map(|lesson| lesson.name).chain(TOOLS).map(Into::into).collect();
-    assert_eq!(files_in("samples/src/bin").iter().map(stem).collect::<BTreeSet<_>>(), names);
+    let mut tools = files_in("samples/src/tools");
+    tools.retain(|folder| folder.join("main.rs").exists());
+    let tools = tools.iter().map(|folder| format!("cudnn_{}", stem(folder)));
+    assert_eq!(
+        BTreeSet::from_iter(files_in("samples/src/bin").iter().map(stem).chain(tools)),
+        names
+    );
     for name in names {
         let help = Sandbox::new().command(&format!("{name} --help")).output().unwrap().stdout;
         assert!(

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use common::ops::conv::Problem;
 use common::ops::family::Family;
-use common::ops::workload::Workload;
+use common::ops::problem::AnyProblem;
 use cudnn::Version;
 use cudnn::defects::{Defect, Guard, KNOWN};
 use itertools::Itertools;
@@ -17,7 +17,8 @@ const UNEVEN: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pa
 /// Their engines do not answer for a profile.
 const ONLY_ON_A_GPU: [&str; 3] =
     ["dgrad-uneven-padding", "wgrad-long-stride", "dgrad-winograd-wide-padding"];
-const REWRITTEN: [&str; 2] = ["pointwise-batch-unwritten", "attention-last-keys-nan"];
+const REWRITTEN: [&str; 3] =
+    ["pointwise-batch-unwritten", "attention-dq-nan", "attention-last-keys-nan"];
 
 fn entry(defect: &Defect) -> String {
     let places = defect.seen.iter().map(|seen| {
@@ -42,6 +43,10 @@ fn entry(defect: &Defect) -> String {
         Guard::Trial if has_engines => " Guard: a trial.",
         Guard::CompiledEngines => " Guard: no compiled engine.",
         Guard::AllEngines => " Guard: no engine.",
+        Guard::WinogradEngines => " Guard: no Winograd engine.",
+        Guard::EnginesWith(_) => " Guard: no engine with the same knobs.",
+        Guard::Refusal => " Guard: no engine, on any version.",
+        Guard::Determinism => " Guard: no such plan, where bits must repeat.",
         Guard::Fence => " Guard: a fence.",
         _ => "",
     };
@@ -248,9 +253,10 @@ fn the_profiler_names_the_defects_that_a_problem_meets() {
     let problem = "cudnn_profile --family attention --op backward --seq-len 704";
     let listed = run(&format!("{problem} --list")).says("meets the known defect attention-dq-nan");
     assert_eq!(listed.list("problems")[0]["defects"][0], "attention-dq-nan");
-    let planned =
-        run(&format!("{problem} --device h100")).says("so a program that takes that plan");
+    let planned = run(&format!("{problem} --device h100")).says("Give the lengths");
     assert_eq!(planned.list("results")[0]["defects"], serde_json::json!(["attention-dq-nan"]));
+    run(&format!("cudnn_profile {UNEVEN} --device h100"))
+        .says("meets the known defect wgrad-uneven-padding");
     let clear = run("cudnn_profile --op wgrad --input 1,8,8,8 --filter 8,8,3,3 --list");
     assert_eq!(clear.list("problems")[0]["defects"], serde_json::json!([]));
 }

@@ -5,9 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use common::catalogue::LESSONS;
-use common::ops::registry::FAMILIES;
 use itertools::Itertools;
 use syn::{Item, UseTree, Visibility};
+use tools::problems::FAMILIES;
 
 use crate::support::root;
 
@@ -85,13 +85,15 @@ fn definer<'a>(item: &Name, modules: &'a BTreeMap<Name, Module>) -> Option<&'a P
 fn crate_roots() -> Vec<PathBuf> {
     let inside = |folder: &str| fs::read_dir(root().join(folder)).unwrap().flatten();
     let libraries = inside("utils").map(|entry| entry.path().join("src/lib.rs"));
-    let tools = inside("samples/src/bin").map(|entry| entry.path().join("main.rs"));
-    let all = libraries.chain(tools).chain([root().join("common/src/lib.rs")]);
+    let tools = inside("samples/src/tools").map(|entry| entry.path().join("main.rs"));
+    let all = libraries
+        .chain(tools)
+        .chain(["common/src/lib.rs", "samples/src/tools/lib.rs"].map(|file| root().join(file)));
     all.filter(|file| file.exists()).collect()
 }
 
-#[test]
-fn no_two_files_import_each_other() {
+/// Each file, with one that it imports from.
+fn imports() -> BTreeSet<(PathBuf, PathBuf)> {
     let mut edges = BTreeSet::new();
     for modules in crate_roots().iter().map(|file| modules_of(file)) {
         for module in modules.values() {
@@ -99,21 +101,58 @@ fn no_two_files_import_each_other() {
             edges.extend(imported.map(|file| (module.file.clone(), file.to_owned())));
         }
     }
-    let is_mutual = |(a, b): &&(PathBuf, PathBuf)| a < b && edges.contains(&(b.clone(), a.clone()));
     assert!(edges.len() > 500, "only {} imports were found", edges.len());
+    edges
+}
+
+/// The edges that lie on a cycle of any length, or between two cycles.
+fn cycles<T: Ord + Clone>(mut edges: BTreeSet<(T, T)>) -> BTreeSet<(T, T)> {
+    loop {
+        let (sources, targets): (BTreeSet<_>, BTreeSet<_>) = edges.iter().cloned().unzip();
+        let before = edges.len();
+        edges.retain(|(from, to)| targets.contains(from) && sources.contains(to));
+        if edges.len() == before {
+            return edges;
+        }
+    }
+}
+
+#[test]
+fn a_cycle_through_three_is_found() {
+    let ring = BTreeSet::from([(1, 2), (2, 3), (3, 1)]);
+    assert_eq!(cycles(&ring | &[(0, 1), (3, 4)].into()), ring);
+}
+
+#[test]
+fn no_two_files_import_each_other() {
+    let edges = imports();
+    let is_mutual = |(a, b): &&(PathBuf, PathBuf)| a < b && edges.contains(&(b.clone(), a.clone()));
     assert_eq!(edges.iter().filter(is_mutual).collect_vec(), Vec::<&(PathBuf, PathBuf)>::new());
 }
 
 #[test]
-fn outside_its_folder_common_never_names_a_family() {
+fn no_folders_import_each_other_in_a_cycle() {
+    // An import counts between the two entries of the folder where its paths part.
+    let siblings = |(from, to): (PathBuf, PathBuf)| {
+        let shared = from.iter().zip(&to).take_while(|(a, b)| a == b).count();
+        let [from, to] = [from, to].map(|file| PathBuf::from_iter(file.iter().take(shared + 1)));
+        (from.is_dir() && to.is_dir()).then_some((from, to))
+    };
+    let edges: BTreeSet<_> = imports().into_iter().filter_map(siblings).collect();
+    assert!(edges.len() > 10, "only {} imports were found", edges.len());
+    assert_eq!(cycles(edges), BTreeSet::new());
+}
+
+#[test]
+fn the_harness_never_names_a_family() {
     for (name, module) in modules_of(&root().join("common/src/lib.rs")) {
-        let family_of = |name: &Name| {
-            let is_it = |family: &&str| name.len() > 1 && name[0] == "ops" && name[1] == *family;
-            FAMILIES.iter().map(|family| family.name).find(is_it)
+        let is_family = |item: &&Name| {
+            item.len() > 1
+                && item[0] == "ops"
+                && FAMILIES.iter().any(|family| family.name == item[1])
         };
-        for item in module.imports.iter().filter(|item| family_of(item).is_some()) {
-            assert!(family_of(&name).is_some(), "{:?} imports {item:?}", module.file);
-        }
+        let may = name.first().is_some_and(|folder| ["ops", "lesson"].contains(&&**folder));
+        assert!(may || !module.imports.iter().any(|item| is_family(&item)), "{:?}", module.file);
     }
 }
 

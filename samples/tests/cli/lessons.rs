@@ -22,6 +22,9 @@ const KEYS: [&str; 9] = [
     "comparisons",
 ];
 
+/// They run cuDNN's direct calls or our own kernels, which need a GPU.
+const WITHOUT_PLANS: [&str; 2] = ["run_b2b_causal_conv1d", "run_causal_conv1d_stream"];
+
 #[test]
 fn every_lesson_runs_on_the_host_and_says_that_no_gpu_was_tested() {
     in_parallel(LESSONS, |lesson| {
@@ -85,8 +88,7 @@ fn every_lesson_plans_on_every_profile_or_the_catalogue_says_why_not() {
     in_parallel(iproduct!(LESSONS, DeviceProfile::BUNDLED), |(lesson, profile)| {
         let line = format!("{} --device {}", lesson.name, profile.name);
         let ran = run(&line).says("No GPU was tested.");
-        if ["run_b2b_causal_conv1d", "run_causal_conv1d_stream"].contains(&lesson.name) {
-            // It has no graph: cuDNN's direct calls and our own kernels need a GPU.
+        if WITHOUT_PLANS.contains(&lesson.name) {
             return drop(ran.is("host_only"));
         }
         let is_below = ran.json["environment"]["arch"].as_u64().unwrap() < lesson.least.arch.into();
@@ -187,10 +189,15 @@ fn a_saved_plan_is_refused_when_damaged_or_foreign() {
 #[test]
 #[ignore = "needs cuDNN"]
 fn errata_apply_in_every_lesson_by_flag_or_variable() {
-    in_parallel(LESSONS.iter().filter(|lesson| lesson.least.unless.is_empty()), |lesson| {
-        let (sandbox, line) = (Sandbox::new(), format!("{} --device a100", lesson.name));
+    in_parallel(LESSONS, |lesson| {
+        let (sandbox, line) = (Sandbox::new(), format!("{} --device h100", lesson.name));
         sandbox.write("none.json", r#"{"version": 1, "rules": []}"#);
+        sandbox.write("cut.json", r#"{"version": 1, "rules": ["#);
+        sandbox.run(&format!("{line} --errata cut.json")).is("invalid").because("cut.json");
         let first = sandbox.run(&format!("{line} --errata none.json"));
+        if WITHOUT_PLANS.contains(&lesson.name) {
+            return assert!(first.list("plans").is_empty());
+        }
         let (operation, _) = first.chosen().rsplit_once("_eng").unwrap();
         let rule = json!({"operation": operation, "engine": first.plan(first.chosen())["engine"]});
         sandbox.write(

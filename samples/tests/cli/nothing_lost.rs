@@ -4,11 +4,11 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 
-use common::numbers::dims::{Layout, Storage};
+use common::numbers::dims::Layout;
 use common::numbers::dtype::DType;
-use common::numbers::npy;
 use itertools::iproduct;
 use serde_json::json;
+use verify::npy;
 
 use crate::support::{Run, Sandbox, in_parallel, released, run};
 
@@ -174,7 +174,7 @@ fn loaded_values_that_do_not_fit_their_type_are_counted() {
     ] {
         let sandbox = Sandbox::new();
         for (name, value) in [("x", x), ("w", w)] {
-            let storage = Storage::new(DType::F32, Layout::Nchw, &[4, 4, 1, 1]);
+            let storage = Layout::Nchw.spec(DType::F32, &[4, 4, 1, 1]).into();
             npy::write(&sandbox.path(&format!("in/{name}.npy")), &storage, &[value; 16]).unwrap();
         }
         let problem = format!("--input 4,4,1,1 --filter 4,4,1,1 --dtype {dtype}");

@@ -98,7 +98,7 @@ fn bad_shapes_are_named() {
     for (line, words) in [
         ("run_matmul --k 0", "--k has 0"),
         ("run_matmul --weights f8", "--weights f8"),
-        ("run_matmul --batch 2000000000 --m 2000000000 --n 2000000000", "memory"),
+        ("run_matmul --batch 2000000000 --m 2000000000 --n 2000000000", "overflows"),
         ("run_norm --input 4,0", "4,0"),
         ("run_norm --kind instance --input 4,4", "3 to 5 sizes"),
         ("run_norm --kind batch --input 1,4", "no variance"),
@@ -113,7 +113,11 @@ fn bad_shapes_are_named() {
         ("run_attention --ragged", "needs --lengths"),
         ("run_attention --dropout 1", "--dropout 1"),
         ("run_attention --window 0", "--window has 0"),
-        ("run_attention_backward --batch 65535 --heads 65535 --seq-len 16000000 --bias", "memory"),
+        (
+            "run_attention_backward --batch 65535 --heads 65535 --seq-len 16000000 --bias",
+            "overflows",
+        ),
+        ("run_attention_backward --batch 65535 --heads 65535 --seq-len 160000", "memory"),
         ("run_paged_attention --page-size 12", "--page-size 12"),
         ("run_transformer_block --head-dim 7", "--head-dim 7"),
     ] {

@@ -1,7 +1,5 @@
 use gpu::{Buffer, Error, Gpu, Kernel, Launch, Module, Nvrtc, Result, Source};
 
-use crate::Element;
-
 const THREADS: u32 = 256;
 /// The side of the square that a block transposes.
 const TILE: u64 = 64;
@@ -11,8 +9,8 @@ const TILE: u64 = 64;
 /// Pixel (h, w) goes to ((h + shift) / fold, …), and its remainders choose a block of channels.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Folding {
-    /// The type of both tensors.
-    pub element: Element,
+    /// The size of an element of both tensors: 1, 2, 4 or 8.
+    pub element_bytes: u64,
     /// N, C, H and W of the original.
     pub original: [u64; 4],
     /// Whether the original is channels-last too.
@@ -82,7 +80,13 @@ impl Folding {
             ("TILE", TILE),
             ("THREADS", THREADS.into()),
         ];
-        let element = ["char", "short", "int", "long"][self.element.bytes().ilog2() as usize];
+        let element = match self.element_bytes {
+            1 => "char",
+            2 => "short",
+            4 => "int",
+            8 => "long",
+            other => return Err(Error::Invalid(format!("no element has {other} bytes"))),
+        };
         let constants: String =
             constants.map(|(name, value)| format!("constexpr INDEX {name} = {value};\n")).concat();
         Ok(Source {
@@ -118,7 +122,7 @@ impl Fold {
             [folding.original, folding.folded].map(count),
         );
         let blocks = folding.tiles().unwrap_or(elements[1].div_ceil(1024)).min(1 << 30) as u32;
-        let element_bytes = folding.element.bytes();
+        let element_bytes = folding.element_bytes;
         Ok(Fold { gpu: gpu.clone(), kernels, element_bytes, elements, blocks })
     }
 

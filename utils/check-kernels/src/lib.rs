@@ -1,5 +1,4 @@
-//! Plain CUDA kernels for checking other kernels: convolution, matmul and attention in f64, a
-//! comparison, float to half, and copies between equivalent forms of a tensor.
+//! Small CUDA kernels that convert tensors: float to half, and copies between equivalent forms.
 //!
 //! ```no_run
 //! let gpu = gpu::Driver::load()?.open(0)?;
@@ -11,9 +10,7 @@
 //! ```
 
 mod fold;
-mod kernels;
-mod transformer;
+mod half;
 
 pub use fold::{Fold, Folding};
-pub use kernels::{Comparison, Convolution, Element, Kernels, Pass, Tolerance};
-pub use transformer::{Attention, Product};
+pub use half::Kernels;

@@ -83,6 +83,12 @@ data_types! {
     ComplexF64: COMPLEX_FP64, 128 bits, since 91400;
 }
 
+impl std::fmt::Display for DataType {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 impl DataType {
     /// The size of one element, rounded up to whole bytes.
     pub fn bytes(self) -> u64 {

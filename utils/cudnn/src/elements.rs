@@ -1,56 +1,90 @@
 //! Numbers as the bytes of a tensor's elements, and back.
 
-use half::{bf16, f16};
-
 use crate::DataType::{self, *};
+use crate::float::{BFLOAT, E4M3, E5M2, HALF, power_of_two};
 
-/// E4M3 is the top of an f16 whose exponent has lost a bit, and so is this much larger.
-const E4M3_SCALE: f64 = 256.0;
-
-/// The bytes of `values`, for the types that have a number in each element. FP8 is cut, not rounded.
-pub(crate) fn encode(dtype: DataType, values: &[f64]) -> Option<Vec<u8>> {
-    fn each<const N: usize>(values: &[f64], bytes: impl Fn(f64) -> [u8; N]) -> Option<Vec<u8>> {
-        Some(values.iter().flat_map(|&value| bytes(value)).collect())
+impl DataType {
+    /// Whether each element is one real number in bytes of its own. The methods below need that.
+    pub fn holds_numbers(self) -> bool {
+        self.roundoff() > 0.0 || matches!(self, I8 | U8 | I32 | U32 | I64 | ByteBool)
     }
-    let half = |value: f64| f16::from_f64(value).to_bits();
-    match dtype {
-        F64 => each(values, f64::to_le_bytes),
-        F32 => each(values, |value| (value as f32).to_le_bytes()),
-        F16 => each(values, |value| half(value).to_le_bytes()),
-        Bf16 => each(values, |value| bf16::from_f64(value).to_le_bytes()),
-        F8E5M2 => each(values, |value| [(half(value) >> 8) as u8]),
-        F8E4M3 => each(values, |value| {
-            [(half(value.abs() / E4M3_SCALE) >> 7) as u8 | u8::from(value < 0.0) << 7]
-        }),
-        I8 => each(values, |value| (value as i8).to_le_bytes()),
-        U8 => each(values, |value| [value as u8]),
-        I32 => each(values, |value| (value as i32).to_le_bytes()),
-        I64 => each(values, |value| (value as i64).to_le_bytes()),
-        _ => None,
+
+    /// The largest relative error of rounding a normal number to this type. It is 0 for integers.
+    pub fn roundoff(self) -> f64 {
+        match self {
+            F64 => power_of_two(-53),
+            F32 => power_of_two(-24),
+            F16 => power_of_two(-11),
+            Bf16 => power_of_two(-8),
+            F8E4M3 => power_of_two(-4),
+            F8E5M2 => power_of_two(-3),
+            _ => 0.0,
+        }
+    }
+
+    /// The smallest positive value.
+    pub fn least_positive(self) -> f64 {
+        self.decode(&1u64.to_le_bytes())
+    }
+
+    /// Writes the nearest value into the bytes of one element. E4M3 and the integers saturate.
+    #[inline]
+    pub fn encode(self, value: f64, bytes: &mut [u8]) {
+        let whole = || value.round_ties_even();
+        match self {
+            F64 => bytes.copy_from_slice(&value.to_le_bytes()),
+            F32 => bytes.copy_from_slice(&(value as f32).to_le_bytes()),
+            F16 => bytes.copy_from_slice(&HALF.encode(value).to_le_bytes()),
+            Bf16 => bytes.copy_from_slice(&BFLOAT.encode(value).to_le_bytes()),
+            F8E4M3 => bytes[0] = E4M3.encode(value) as u8,
+            F8E5M2 => bytes[0] = E5M2.encode(value) as u8,
+            I8 => bytes[0] = whole() as i8 as u8,
+            U8 => bytes[0] = whole() as u8,
+            ByteBool => bytes[0] = u8::from(value != 0.0),
+            I32 => bytes.copy_from_slice(&(whole() as i32).to_le_bytes()),
+            U32 => bytes.copy_from_slice(&(whole() as u32).to_le_bytes()),
+            I64 => bytes.copy_from_slice(&(whole() as i64).to_le_bytes()),
+            _ => bytes.fill(0),
+        }
+    }
+
+    /// Reads the element at the start of `bytes`.
+    #[inline]
+    pub fn decode(self, bytes: &[u8]) -> f64 {
+        fn first<const N: usize>(bytes: &[u8]) -> [u8; N] {
+            std::array::from_fn(|at| bytes[at])
+        }
+        match self {
+            F64 => f64::from_le_bytes(first(bytes)),
+            F32 => f32::from_le_bytes(first(bytes)).into(),
+            F16 => HALF.decode(u16::from_le_bytes(first(bytes))),
+            Bf16 => BFLOAT.decode(u16::from_le_bytes(first(bytes))),
+            F8E4M3 => E4M3.decode(bytes[0].into()),
+            F8E5M2 => E5M2.decode(bytes[0].into()),
+            I8 => (bytes[0] as i8).into(),
+            U8 | ByteBool => bytes[0].into(),
+            I32 => i32::from_le_bytes(first(bytes)).into(),
+            U32 => u32::from_le_bytes(first(bytes)).into(),
+            I64 => i64::from_le_bytes(first(bytes)) as f64,
+            _ => f64::NAN,
+        }
+    }
+
+    /// The nearest value of this type.
+    #[inline]
+    pub fn round(self, value: f64) -> f64 {
+        let mut bytes = [0; 16];
+        self.encode(value, &mut bytes[..self.bytes() as usize]);
+        self.decode(&bytes)
     }
 }
 
-/// What reads one element, for the same types.
-pub(crate) fn decoder(dtype: DataType) -> Option<fn(&[u8]) -> f64> {
-    fn first<const N: usize>(bytes: &[u8]) -> [u8; N] {
-        std::array::from_fn(|at| bytes[at])
-    }
-    Some(match dtype {
-        F64 => |bytes| f64::from_le_bytes(first(bytes)),
-        F32 => |bytes| f32::from_le_bytes(first(bytes)).into(),
-        F16 => |bytes| f16::from_le_bytes(first(bytes)).into(),
-        Bf16 => |bytes| bf16::from_le_bytes(first(bytes)).into(),
-        F8E5M2 => |bytes| f16::from_le_bytes([0, bytes[0]]).into(),
-        F8E4M3 => |bytes| {
-            let bits = u16::from(bytes[0]);
-            f64::from(f16::from_bits((bits & 0x80) << 8 | (bits & 0x7f) << 7)) * E4M3_SCALE
-        },
-        I8 => |bytes| (bytes[0] as i8).into(),
-        U8 => |bytes| bytes[0].into(),
-        I32 => |bytes| i32::from_le_bytes(first(bytes)).into(),
-        I64 => |bytes| i64::from_le_bytes(first(bytes)) as f64,
-        _ => return None,
-    })
+/// The bytes of `values`, in a type that holds numbers.
+pub(crate) fn encode(dtype: DataType, values: &[f64]) -> Option<Vec<u8>> {
+    let size = dtype.bytes() as usize;
+    let mut bytes = vec![0; values.len() * size];
+    values.iter().zip(bytes.chunks_mut(size)).for_each(|(&value, to)| dtype.encode(value, to));
+    dtype.holds_numbers().then_some(bytes)
 }
 
 #[cfg(test)]
@@ -58,15 +92,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn small_whole_numbers_survive_in_every_type_that_has_numbers() {
+    fn small_whole_numbers_survive_in_every_type_that_holds_numbers() {
         assert_eq!(encode(F8E4M3, &[1.0, -448.0]), Some(vec![0x38, 0xfe]));
-        assert_eq!(encode(F8E5M2, &[1.0]), Some(vec![0x3c]));
-        for &dtype in DataType::ALL {
-            let values = [0.0, 1.0, if dtype == U8 { 2.0 } else { -1.0 }, 96.0];
-            let back = encode(dtype, &values).map(|bytes| {
-                bytes.chunks(dtype.bytes() as usize).map(decoder(dtype).unwrap()).collect()
-            });
-            assert_eq!(back, decoder(dtype).map(|_| values.to_vec()), "{dtype:?}");
+        for &dtype in
+            DataType::ALL.iter().filter(|&&dtype| dtype.holds_numbers() && dtype != ByteBool)
+        {
+            let values = [0.0, 1.0, if matches!(dtype, U8 | U32) { 2.0 } else { -1.0 }, 96.0];
+            assert_eq!(values.map(|value| dtype.round(value)), values, "{dtype:?}");
         }
+    }
+
+    #[test]
+    fn int8_rounds_to_even_and_saturates() {
+        assert_eq!(
+            [0.5, 1.5, -2.5, 300.0, -300.0].map(|value| I8.round(value)),
+            [0.0, 2.0, -2.0, 127.0, -128.0]
+        );
     }
 }

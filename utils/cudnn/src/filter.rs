@@ -206,7 +206,7 @@ impl PlanFilter {
             && defects::rounds_to_tf32(&plan).map_err(rejection)?
         {
             return Err(Rejection::Filtered(
-                "rounds f32 inputs to TF32, though it has no such note".into(),
+                "rounds f32 inputs to TF32, though it has no such note. A 1×1 convolution computes the same product in full f32".into(),
             ));
         }
         Ok(plan)
@@ -225,6 +225,11 @@ impl PlanFilter {
         }
         if let Some(found) = (!self.allows_defects).then(|| defects::matching(graph, tag)).flatten()
         {
+            return Err(Rejection::Defect(found));
+        }
+        let must_repeat =
+            self.numerical.contains(&NumericalNote::NONDETERMINISTIC) && !self.allows_defects;
+        if let Some(found) = must_repeat.then(|| defects::varying(graph, tag)).flatten() {
             return Err(Rejection::Defect(found));
         }
         let numerical = notes.numerical.iter().filter(|note| self.numerical.contains(note));

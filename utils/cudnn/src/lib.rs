@@ -7,7 +7,7 @@
 //! | Ask how it can be computed, or why not | [`Heuristic`], [`Engine`], [`EngineConfig`], [`Refusals`] |
 //! | Choose | [`PlanFilter`], [`errata`], [`defects`], [`find`], [`PlanCache`] |
 //! | Or both in one call | [`GraphBuilder::plan`], [`PlanFilter::plan`], [`PlanCache::plan`] |
-//! | Run | [`Plan::bind`] for shared buffers, [`Plan::lend`] for cudarc's slices, [`Plan::execute_raw`] for pointers |
+//! | Run | [`Plan::bind`] for shared buffers, [`Buffers`] for a chain of plans, [`Plan::lend`] for cudarc's slices, [`Plan::execute_raw`] for pointers |
 //!
 //! This whole program needs no other dependency. Without a GPU it plans for an H100.
 //!
@@ -18,6 +18,8 @@
 //! Each backend call is a `tracing` event at the trace level.
 
 mod binding;
+mod buffers;
+mod built;
 mod cache;
 mod candidate;
 pub mod causal;
@@ -33,6 +35,7 @@ pub mod errata;
 mod error;
 mod filter;
 mod find;
+mod float;
 mod graph;
 mod handle;
 mod install;
@@ -57,6 +60,8 @@ mod version;
 mod vote;
 
 pub use binding::Binding;
+pub use buffers::Buffers;
+pub use built::Graph;
 pub use cache::{Lookup, Miss, PlanCache, Search, Stored};
 pub use candidate::{Candidate, Candidates, Rejection};
 pub use choice::{Choice, Needs};
@@ -67,9 +72,9 @@ pub use error::{Error, Result};
 pub use filter::PlanFilter;
 pub use find::{Sampling, Timed, find, rank};
 pub use graph::{
-    Attended, Attention, AttentionGradients, Conv, ConvMode, Dropout, Graph, GraphBuilder, Mask,
-    Norm, NormGradients, NormInputs, Pointwise, Pool, Pooling, Reduction, Statistics, Tensor,
-    TensorId, TensorInfo, TensorRole,
+    Attended, Attention, AttentionGradients, Conv, ConvMode, ConvPass, Dropout, GraphBuilder, Mask,
+    Norm, NormGradients, NormInputs, Op, Pointwise, Pool, Pooling, Reduction, Statistics, Step,
+    Tensor, TensorId, TensorInfo, TensorRole,
 };
 pub use handle::Handle;
 pub use install::{InstallError, companion_folders, mapped_libraries};

@@ -165,6 +165,15 @@ impl VariantPack {
         &self.0.workspace
     }
 
+    /// The buffer that a tensor is bound to.
+    pub fn buffer<'name>(&self, id: impl Into<TensorId<'name>>) -> Result<&Buffer> {
+        let tensor = self.plan().graph().tensor(id)?;
+        match self.0.tensors.iter().find(|(uid, ..)| *uid == tensor.uid) {
+            Some((.., Memory::Device(buffer))) => Ok(buffer),
+            _ => Err(Error::Invalid(format!("{} has no buffer", tensor.name))),
+        }
+    }
+
     /// The backend descriptor, valid while this pack lives.
     pub fn as_raw(&self) -> cudnn_sys::cudnnBackendDescriptor_t {
         self.0.descriptor.raw()

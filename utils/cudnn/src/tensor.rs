@@ -144,11 +144,12 @@ impl TensorSpec {
     }
 
     /// The number of elements, which strides may spread over more memory.
-    pub(crate) fn elements(&self) -> u64 {
+    pub fn elements(&self) -> u64 {
         self.dims.iter().copied().fold(1, u64::saturating_mul)
     }
 
-    pub(crate) fn with_dtype(self, dtype: DataType) -> Self {
+    /// The same sizes and strides, with elements of another type.
+    pub fn with_dtype(self, dtype: DataType) -> Self {
         TensorSpec { dtype, ..self }
     }
 

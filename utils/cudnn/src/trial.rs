@@ -134,7 +134,7 @@ impl Output {
     pub fn values(&self) -> impl Iterator<Item = f64> + Clone {
         let dtype = self.tensor.spec.dtype();
         let each = self.bytes.chunks_exact(dtype.bytes() as usize);
-        elements::decoder(dtype).into_iter().flat_map(move |decode| each.clone().map(decode))
+        each.take_while(move |_| dtype.holds_numbers()).map(move |bytes| dtype.decode(bytes))
     }
 
     /// How many elements still hold the poison. In an integer that is −1, which may be a result.

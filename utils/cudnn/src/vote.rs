@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 
 use crate::trial::{self, Input, Output, POISON, Trial};
-use crate::{DataType, Error, Graph, Result, TensorInfo, VariantPack, elements};
+use crate::{DataType, Error, Graph, Result, TensorInfo, VariantPack};
 
 /// Plans whose results agree, with the first one's.
 struct Party {
@@ -83,7 +83,7 @@ fn is_data(graph: &Graph, tensor: &TensorInfo) -> bool {
     let dtype = tensor.spec.dtype();
     let is_factor = || graph.source().factors().any(|factor| factor.uid == tensor.uid);
     tensor.role != crate::TensorRole::Scalar
-        && (dtype.is_wide_float() || (elements::decoder(dtype).is_some() && is_factor()))
+        && (dtype.is_wide_float() || (dtype.holds_numbers() && is_factor()))
 }
 
 /// Engines may draw other random numbers, break a maximum's ties otherwise, and use attention's f32

@@ -1,25 +1,65 @@
 //! What makes attention a family.
 
-use std::sync::Arc;
+use cudnn::GraphBuilder;
+use verify::{Draws, Hints};
 
-use itertools::iproduct;
-
-use super::block::Block;
-use super::paged::Paged;
 use super::problem::{Attend, AttentionFlags, FAMILY, Mask};
 use crate::Invalid;
-use crate::catalogue::Least;
-use crate::ops::dice::Dice;
-use crate::ops::family::{self, Case, Family, Purpose};
-use crate::ops::workload::Workload;
+use crate::ops::family::{self, Family, Pass};
+use crate::ops::problem::{AnyProblem, Work, by_name};
 
-const OPTIONS: [(&str, &str); 5] = [
-    ("plain", "--dtype f16 --layout bhsd"),
-    ("causal", "--mask causal --kv-heads 2 --head-dim 128"),
-    ("window", "--mask bottom-right --seq-len 128 --kv-len 256 --window 100"),
-    ("ragged", "--mask causal --lengths 256,77,128 --ragged"),
-    ("bias", "--bias --alibi --dropout 0.25"),
-];
+/// ALiBi's slopes fall evenly to 2⁻⁸ over a power of two of heads. Any further heads take every other
+/// slope of twice as many.
+fn alibi_slopes(heads: u64) -> Vec<f64> {
+    let whole = 1u64 << heads.ilog2();
+    let steps = (1..=whole).map(|head| 2 * head).chain((1..).step_by(2)).take(heads as usize);
+    steps.map(|step| f64::from((-4.0 * step as f64 / whole as f64).exp2() as f32)).collect()
+}
+
+impl AnyProblem for Attend {
+    fn flags(&self) -> String {
+        family::as_flags(self)
+    }
+
+    fn json(&self) -> serde_json::Value {
+        family::as_json(FAMILY, self)
+    }
+
+    /// Two products forward and five backward, over the scores that the mask leaves.
+    fn work(&self) -> Work {
+        let scores = match self.lengths {
+            Some(_) => {
+                (0..self.batch as usize).map(|sequence| self.scores_seen(sequence)).sum::<f64>()
+            }
+            None => self.batch as f64 * self.scores_seen(0),
+        };
+        let products = if self.op == Pass::Backward { 7.0 } else { 2.0 };
+        Work::Flops(2.0 * products * scores * (self.heads * self.head_dim) as f64)
+    }
+
+    fn share_of_last_graph(&self) -> f64 {
+        if self.op == Pass::Backward { 5.0 / 7.0 } else { 1.0 }
+    }
+
+    fn graphs(&self) -> Vec<GraphBuilder> {
+        let backward = (self.op == Pass::Backward).then(|| self.backward_graph());
+        [self.forward_graph()].into_iter().chain(backward).collect()
+    }
+
+    fn hints(&self) -> Hints {
+        let lengths =
+            |side| Draws::given(self.each_length(side).into_iter().map(|length| length as f64));
+        Hints {
+            draws: by_name([
+                ("q_lengths", lengths(0)),
+                ("kv_lengths", lengths(1)),
+                ("slopes", Draws::given(alibi_slopes(self.heads))),
+            ]),
+            constants: by_name([("dropout_seed", 1234.0), ("dropout_offset", 8.0)]),
+            ..Hints::default()
+        }
+    }
+}
 
 impl Family for Attend {
     const NAME: &str = FAMILY;
@@ -55,58 +95,22 @@ impl Family for Attend {
         all.dedup();
         all.into_iter().filter(|other| other != self).collect()
     }
+}
 
-    fn cases() -> Vec<Case> {
-        let least = Least::ATTENTION;
-        let sweep = |(name, flags)| {
-            Case::new(
-                &format!("sweep-attention-{name}"),
-                &format!("--op backward {flags}"),
-                Purpose::Sweep,
-                least,
-            )
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn alibis_slopes_are_the_papers_for_any_number_of_heads() {
+        let powers = |heads| {
+            alibi_slopes(heads)
+                .iter()
+                .map(|slope| (-slope.log2() * 2.0).round() / 2.0)
+                .collect::<Vec<_>>()
         };
-        let large = "--batch 2 --heads 16 --kv-heads 4 --seq-len 1024 --head-dim 128 --mask causal";
-        [Case::new("load-attention", large, Purpose::Load, least)]
-            .into_iter()
-            .chain(OPTIONS.map(sweep))
-            .collect()
-    }
-
-    fn random(dice: &mut Dice) -> String {
-        let (batch, kv_heads, queries) = (dice.between(1, 3), dice.between(1, 2), dice.size(330));
-        let lengths = |dice: &mut Dice| dice.list(batch, |dice| dice.size(queries));
-        [
-            format!(
-                "--batch {batch} --heads {} --kv-heads {kv_heads} --seq-len {queries} --head-dim {} --mask {} --dtype {} --op {}",
-                kv_heads * dice.pick(&[1, 1, 2, 3]),
-                dice.pick(&[8, 32, 40, 64, 64, 72, 128, 128, 256]),
-                dice.pick(Mask::ALL),
-                dice.pick(&["bf16", "f16"]),
-                dice.pick(&["forward", "backward"])
-            ),
-            dice.maybe(3, |dice| format!("--kv-len {}", dice.size(330))),
-            dice.maybe(5, |dice| format!("--window {}", dice.size(200))),
-            dice.maybe(4, |dice| format!("--lengths {} {}", lengths(dice), dice.pick(&["", "--ragged"]))),
-            dice.maybe(3, |dice| dice.pick(&["--bias", "--alibi", "--dropout 0.25"]).into()),
-            dice.maybe(3, |_| "--layout bhsd".into()),
-        ]
-        .join(" ")
-    }
-
-    fn examples() -> Vec<Arc<dyn Workload>> {
-        let types = ["f16", "bf16"]
-            .map(|dtype| format!("--heads 4 --kv-heads 2 --head-dim 16 --dtype {dtype}"));
-        let options = [
-            "--seq-len 12",
-            "--seq-len 12 --kv-len 16 --mask bottom-right --window 6",
-            "--lengths 12,12 --ragged --bias --alibi --dropout 0.25",
-        ];
-        let plain = iproduct!(&types, options)
-            .map(|(heads, options)| format!("--op backward {heads} {options}"));
-        let with = |more: &'static str| types.iter().map(move |heads| format!("{heads} {more}"));
-        let paged = family::parsed::<Paged>(with("--heads 32 --lengths 2,2 --page-size 1"));
-        [family::parsed::<Attend>(plain), paged, family::parsed::<Block>(with("--seq-len 8"))]
-            .concat()
+        assert_eq!(powers(8), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
+        assert_eq!(powers(12)[7..], [8.0, 0.5, 1.5, 2.5, 3.5]);
+        assert_eq!([powers(1), powers(3)].concat(), [8.0, 4.0, 8.0, 2.0]);
     }
 }

@@ -21,8 +21,8 @@ impl Attend {
             None => graph.tensor(name, spec),
         };
         (
-            queries.map(|name| add(name, self.queries().spec(), q_offsets)),
-            keys.map(|name| add(name, self.keys().spec(), kv_offsets)),
+            queries.map(|name| add(name, self.queries(), q_offsets)),
+            keys.map(|name| add(name, self.keys(), kv_offsets)),
         )
     }
 
@@ -35,7 +35,7 @@ impl Attend {
             ["q_lengths", "kv_lengths"]
                 .map(|name| graph.tensor(name, column(DataType::I32, self.batch)))
         });
-        options.bias = self.bias.then(|| graph.tensor("bias", self.scores(self.dtype, 1).spec()));
+        options.bias = self.bias.then(|| graph.tensor("bias", self.scores(self.dtype, 1)));
         let slopes = TensorSpec::new(DataType::F32, &[1, self.heads, 1, 1], Layout::ChannelsFirst);
         options.slopes = self.alibi.then(|| graph.tensor("slopes", slopes));
         options.dropout = (self.dropout > 0.0).then(|| {
@@ -64,7 +64,7 @@ impl Attend {
         let mut graph = Graph::builder();
         let ([q, o, d_o], [k, v]) = self.inputs(&mut graph, ["q", "o", "do"], ["k", "v"]);
         let (statistics, options) =
-            (graph.tensor("stats", self.statistics().spec()), self.options(&mut graph));
+            (graph.tensor("stats", self.statistics()), self.options(&mut graph));
         let gradients = graph.attention_backward([q, k, v], [o, statistics, d_o], &options);
         for (name, gradient) in ["dq", "dk", "dv", "dbias"]
             .into_iter()

@@ -1,17 +1,19 @@
 //! One step of decoding: a query for each sequence, over keys and values that lie in pages.
 
 use clap::Args;
+use cudnn::TensorSpec;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
+use verify::{Draws, Hints};
+
 use super::problem::{Attend, FAMILY, HeadFlags};
-use crate::numbers::dims::{Layout, Sequences, Sizes, Storage};
+use crate::numbers::dims::{Layout, Sizes};
 use crate::numbers::dtype::DType;
 use crate::ops::family::{self, Family, require_sizes};
-use crate::ops::tensor::{Draw, TensorDef, Tensors};
-use crate::ops::workload::{Precision, Scale, Work, Workload};
+use crate::ops::problem::{AnyProblem, Work};
 use crate::{Invalid, require};
 
 #[derive(Debug, Clone, Args)]
@@ -40,45 +42,18 @@ impl Paged {
     }
 
     /// The cache of keys, and that of values.
-    pub fn cache(&self) -> Storage {
-        let Attend { batch, kv_heads, head_dim, dtype, .. } = self.gathered;
-        let dims = [batch * self.pages_per_sequence(), kv_heads, self.page_size, head_dim];
-        Storage::new(dtype, Layout::Nchw, &dims).of_sequences(Sequences {
-            heads_last: true,
-            lengths: None,
-            is_ragged: false,
-        })
+    pub fn cache(&self) -> TensorSpec {
+        let Attend { batch, kv_heads, .. } = self.gathered;
+        self.gathered.rows([batch * self.pages_per_sequence(), kv_heads, self.page_size])
     }
 
     /// Each sequence's pages, in order.
-    pub fn table(&self) -> Storage {
-        Storage::new(
-            DType::I32,
-            Layout::Nchw,
-            &[self.gathered.batch, 1, self.pages_per_sequence(), 1],
-        )
-    }
-
-    fn gather(&self, inputs: &Tensors) -> Tensors {
-        let (heads, run) =
-            (self.gathered.kv_heads as usize, (self.page_size * self.gathered.head_dim) as usize);
-        let from = |cache: &[f64]| {
-            let sequences = inputs["page_table"].chunks(self.pages_per_sequence() as usize);
-            let runs = itertools::iproduct!(sequences, 0..heads).flat_map(|(pages, head)| {
-                pages.iter().map(move |&page| page as usize * heads + head)
-            });
-            runs.flat_map(|index| &cache[index * run..][..run]).copied().collect()
-        };
-        [
-            ("q", inputs["q"].clone()),
-            ("k", from(&inputs["k_pages"])),
-            ("v", from(&inputs["v_pages"])),
-        ]
-        .into()
+    pub fn table(&self) -> TensorSpec {
+        Layout::Nchw.spec(DType::I32, &[self.gathered.batch, 1, self.pages_per_sequence(), 1])
     }
 }
 
-impl Workload for Paged {
+impl AnyProblem for Paged {
     fn flags(&self) -> String {
         family::as_flags(&self.json())
     }
@@ -89,38 +64,18 @@ impl Workload for Paged {
                "lengths": lengths, "page_size": self.page_size, "dtype": dtype})
     }
 
-    fn tensors(&self) -> Vec<TensorDef> {
-        let input = |name, storage| TensorDef::input(name, storage, Draw::Normal(1.0), Draw::Signs);
-        let mut pages: Vec<f64> = (0..self.table().elements()).map(|page| page as f64).collect();
-        pages.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
-        let tensors = [
-            input("q", self.gathered.queries()),
-            input("k_pages", self.cache()),
-            input("v_pages", self.cache()),
-            TensorDef::input("page_table", self.table(), Draw::Given(pages), None),
-            TensorDef::output("o", self.gathered.queries(), self.gathered.accuracy()),
-        ];
-        tensors.into_iter().chain(self.gathered.length_tensors()).collect()
-    }
-
     /// Decoding reads each key and value once, and does little else.
     fn work(&self) -> Work {
         let keys: u64 = self.gathered.each_length(1).iter().sum();
         Work::Bytes(4.0 * keys as f64 * (self.gathered.kv_heads * self.gathered.head_dim) as f64)
     }
 
-    fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
-        self.gathered.attend(&self.gather(inputs), None, precision)
-    }
-
-    fn scale(&self, inputs: &Tensors, output: &str) -> Scale {
-        self.gathered.scale(&self.gather(inputs), output)
-    }
-
-    fn derive(&self, inputs: &mut Tensors, is_exact: bool) {
-        if is_exact {
-            self.gathered.sharpen(inputs, "k_pages");
-        }
+    fn hints(&self) -> Hints {
+        let (mut hints, mut pages) =
+            (self.gathered.hints(), Vec::from_iter(0..self.table().elements() as u32));
+        pages.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
+        hints.draws.insert("page_table".into(), Draws::given(pages.into_iter().map(f64::from)));
+        hints
     }
 }
 

@@ -1,11 +1,10 @@
 //! Attention's flags, and the shapes of its tensors.
 
-use std::ops::Range;
-
 use clap::Args;
+use cudnn::TensorSpec;
 use serde::Serialize;
 
-use crate::numbers::dims::{Layout, Sequences, Sizes, Storage};
+use crate::numbers::dims::{Layout, Sizes};
 use crate::numbers::dtype::DType;
 use crate::ops::family::{Pass, require_sizes};
 use crate::{Invalid, require};
@@ -197,49 +196,43 @@ impl Attend {
         (0..self.batch as usize).map(|sequence| self.lengths_of(sequence)[side]).collect()
     }
 
-    /// The keys that a query sees.
-    pub(super) fn visible(&self, sequence: usize, query: usize) -> Range<usize> {
-        let ([queries, keys], query) =
-            (self.lengths_of(sequence).map(|length| length as i64), query as i64);
-        let own = if self.mask == Mask::BottomRight { query + keys - queries } else { query };
-        let start = self.window.map_or(0, |window| own + 1 - window as i64).max(0);
-        let end = if self.mask == Mask::None { keys } else { keys.min(own + 1) };
-        if query < queries && start < end { start as usize..end as usize } else { 0..0 }
+    /// How many scores the mask leaves in one head of a sequence.
+    pub(super) fn scores_seen(&self, sequence: usize) -> f64 {
+        let [queries, keys] = self.lengths_of(sequence).map(|length| length as i64);
+        let seen = |query: i64| {
+            let own = if self.mask == Mask::BottomRight { query + keys - queries } else { query };
+            let end = if self.mask == Mask::None { keys } else { keys.min(own + 1) };
+            (end - self.window.map_or(0, |window| own + 1 - window as i64).max(0)).max(0) as f64
+        };
+        (0..queries).map(seen).sum()
     }
 
     /// q, o and their gradients.
-    pub fn queries(&self) -> Storage {
-        self.rows(self.heads, 0)
+    pub fn queries(&self) -> TensorSpec {
+        self.rows([self.batch, self.heads, self.seq_len])
     }
 
     /// k, v and their gradients.
-    pub fn keys(&self) -> Storage {
-        self.rows(self.kv_heads, 1)
+    pub fn keys(&self) -> TensorSpec {
+        self.rows([self.batch, self.kv_heads, self.kv_len])
     }
 
     /// The bias (with a batch of 1) or the mask that dropout drew.
-    pub fn scores(&self, dtype: DType, batch: u64) -> Storage {
-        Storage::new(dtype, Layout::Nchw, &[batch, self.heads, self.seq_len, self.kv_len])
+    pub fn scores(&self, dtype: DType, batch: u64) -> TensorSpec {
+        Layout::Nchw.spec(dtype, &[batch, self.heads, self.seq_len, self.kv_len])
     }
 
-    /// What lies past a sequence's end is not defined.
-    pub fn statistics(&self) -> Storage {
-        let lengths = self.lengths.as_ref().map(|_| self.each_length(0));
-        let storage =
-            Storage::new(DType::F32, Layout::Nchw, &[self.batch, self.heads, self.seq_len, 1]);
-        storage.of_sequences(Sequences { heads_last: false, lengths, is_ragged: false })
+    pub fn statistics(&self) -> TensorSpec {
+        Layout::Nchw.spec(DType::F32, &[self.batch, self.heads, self.seq_len, 1])
     }
 
-    fn rows(&self, heads: u64, side: usize) -> Storage {
-        let dims = [self.batch, heads, [self.seq_len, self.kv_len][side], self.head_dim];
-        // cuDNN writes zeros past a sequence's end, and nothing at all for an empty one.
-        let stored = |length| if self.ragged || length == 0 { length } else { dims[2] };
-        let lengths =
-            self.lengths.as_ref().map(|_| self.each_length(side).into_iter().map(stored).collect());
-        Storage::new(self.dtype, Layout::Nchw, &dims).of_sequences(Sequences {
-            heads_last: self.layout == Order::Bshd,
-            lengths,
-            is_ragged: self.ragged,
-        })
+    /// A tensor of (B, H, S, D), in the problem's order.
+    pub(super) fn rows(&self, [batch, heads, length]: [u64; 3]) -> TensorSpec {
+        let (size, token) = (self.head_dim, heads * self.head_dim);
+        let packed = Layout::Nchw.spec(self.dtype, &[batch, heads, length, size]);
+        match self.layout {
+            Order::Bshd => packed.with_strides(&[token.saturating_mul(length), size, token, 1]),
+            Order::Bhsd => packed,
+        }
     }
 }

@@ -1,13 +1,15 @@
-//! The back-to-back block as a workload.
+//! The back-to-back block: its shape, and its formula as a graph.
 
+use cudnn::Pointwise::{Add, Equal, Index, Mul};
 use cudnn::causal::B2b;
+use cudnn::{Conv, DataType, Graph, GraphBuilder, Reduction};
+use verify::{Draw, Draws, Hints};
 
-use super::sequence::{Sequence, taps};
+use super::sequence::{Sequence, causal, taps};
 use crate::Invalid;
-use crate::numbers::dims::{Layout, Storage};
+use crate::numbers::dims::Layout;
 use crate::numbers::dtype::DType;
-use crate::ops::tensor::{Draw, TensorDef, Tensors, rms};
-use crate::ops::workload::{Precision, Scale, Work, Workload};
+use crate::ops::problem::{AnyProblem, Work, by_name};
 
 /// pᵢ = conv(xᵢ, w_projᵢ); g = p₁·p₂; y = conv(g, w_mixer) + skip·g; y_gated = y·p₀.
 ///
@@ -33,7 +35,7 @@ impl BackToBack {
     }
 }
 
-impl Workload for BackToBack {
+impl AnyProblem for BackToBack {
     fn flags(&self) -> String {
         format!(
             "{} --proj-width {} --mixer-width {}",
@@ -50,80 +52,90 @@ impl Workload for BackToBack {
         json
     }
 
-    fn tensors(&self) -> Vec<TensorDef> {
-        let (Sequence { batch, dim, seq_len, dtype }, kp, km) =
-            (self.sequence, self.proj_width, self.mixer_width);
-        let of = |dtype, dims: &[u64]| Storage::new(dtype, Layout::Nchw, dims);
-        let (x, y) = (of(dtype, &[batch, dim, 3, seq_len]), of(dtype, &self.sequence.dims()));
-        // The projections, the gate and y pass from one stage to the next in the tensors' type.
-        let rounding = 2.0 * dtype.roundoff();
-        let (short, long) = (
-            self.sequence.accuracy(3 * kp + km, rounding),
-            self.sequence.accuracy(batch * seq_len + km, rounding),
-        );
-        // With so few taps, no stage passes 256, up to which bf16 has every whole number.
-        let (proj, mixer, normal) = (taps(kp, 2), taps(km, 16), || Draw::Normal(1.0));
-        vec![
-            TensorDef::input("x", x.clone(), normal(), Draw::Signs),
-            TensorDef::input("w_proj", of(dtype, &[dim, 3, kp]), proj.0, proj.1),
-            TensorDef::input("w_mixer", of(dtype, &[dim, km]), mixer.0, mixer.1),
-            TensorDef::input("skip", of(dtype, &[dim]), normal(), Draw::Signs),
-            TensorDef::input("dy", y.clone(), normal(), Draw::Sparse(batch * seq_len)),
-            TensorDef::output("y", y.clone(), short),
-            TensorDef::output("y_gated", y, short),
-            TensorDef::output("dx", x, short),
-            TensorDef::output("dw_proj", of(DType::F32, &[dim, 3, kp]), long),
-            TensorDef::output("dw_mixer", of(DType::F32, &[dim, km]), long),
-            TensorDef::output("dskip", of(DType::F32, &[dim]), long),
-        ]
-    }
-
     fn work(&self) -> Work {
         Work::Bytes(5.0 * self.sequence.bytes())
     }
 
-    fn scratch_values(&self) -> u64 {
-        self.sequence.dims().into_iter().fold(11, u64::saturating_mul)
-    }
-
-    fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
-        let (proj, mixer) = (
-            self.sequence.rows(3, self.proj_width, precision),
-            self.sequence.rows(1, self.mixer_width, precision),
-        );
+    fn formula(&self) -> Vec<GraphBuilder> {
+        let (Sequence { batch, dim, seq_len, dtype }, mut g) = (self.sequence, Graph::builder());
+        let (three, one) = ([batch, 3 * dim, seq_len], self.sequence.dims());
+        let (proj, mixer) = ([3 * dim, 1, self.proj_width], [dim, 1, self.mixer_width]);
+        let inputs = [
+            ("x", three),
+            ("w_proj", proj),
+            ("w_mixer", mixer),
+            ("skip", [1, dim, 1]),
+            ("dy", one),
+        ];
         let [x, w_proj, w_mixer, skip, dy] =
-            ["x", "w_proj", "w_mixer", "skip", "dy"].map(|name| &inputs[name][..]);
-        let (projected, len) = (proj.convolve(x, w_proj), mixer.len);
-        let p = |which: usize, at: usize| projected[(at / len * 3 + which) * len + at % len];
+            inputs.map(|(name, dims)| g.tensor(name, Layout::Nchw.spec(dtype, &dims)));
+        let (short, long) = (|| causal(self.proj_width), || causal(self.mixer_width));
 
-        let gate = mixer.map(|at, _| p(1, at) * p(2, at));
-        let mixed = mixer.convolve(&gate, w_mixer);
-        let y = mixer.map(|at, channel| mixed[at] + skip[channel] * gate[at]);
-        let y_gated = mixer.map(|at, _| y[at] * p(0, at));
-
-        let dmixed = mixer.map(|at, _| dy[at] * p(0, at));
-        let through_mixer = mixer.convolve_back(&dmixed, w_mixer);
-        let dprojected = proj.map(|index, channel| {
-            let at = index / len / 3 * len + index % len;
-            let dgate = through_mixer[at] + skip[channel / 3] * dmixed[at];
-            [dy[at] * y[at], dgate * p(2, at), dgate * p(1, at)][channel % 3]
+        // No operation slices, so a filter of one tap picks each of a channel's three projections.
+        let by_channel = g.reshape(w_proj, &[dim, 3, self.proj_width]);
+        let by_channel = g.reduce(Reduction::Max, by_channel, &[dim, 3, 1]);
+        let place = g.pointwise(Index { axis: 1 }, &[by_channel]);
+        let picks = [0.0, 1.0, 2.0].map(|which| {
+            let which = g.constant(which, 3, DataType::F32);
+            let is_it = g.pointwise(Equal, &[place, which]);
+            g.with_type(is_it, DataType::F32)
         });
-        Tensors::from([
-            ("dx", proj.convolve_back(&dprojected, w_proj)),
-            ("dw_proj", proj.correlate(x, &dprojected)),
-            ("dw_mixer", mixer.correlate(&gate, &dmixed)),
-            ("dskip", mixer.sum_by_channel(|at| dmixed[at] * gate[at])),
-            ("y", y),
-            ("y_gated", y_gated),
-        ])
+
+        // The projections and the gate pass from one stage to the next in the tensors' type.
+        let projected = g.conv_fprop(x, w_proj, short());
+        g.with_type(projected, dtype.into());
+        let p = picks.map(|pick| g.conv_fprop(projected, pick, Conv::new(1)));
+        let gate = g.pointwise(Mul, &[p[1], p[2]]);
+        g.with_type(gate, dtype.into());
+        let parts = [g.conv_fprop(gate, w_mixer, long()), g.pointwise(Mul, &[gate, skip])];
+        let y = g.pointwise(Add, &parts);
+        let y_gated = g.pointwise(Mul, &[y, p[0]]);
+
+        let d_mixed = g.pointwise(Mul, &[dy, p[0]]);
+        let parts =
+            [g.conv_dgrad(d_mixed, w_mixer, long(), &one), g.pointwise(Mul, &[d_mixed, skip])];
+        let (d_gate, mut d_projected) = (g.pointwise(Add, &parts), None);
+        for (factors, pick) in [[dy, y], [d_gate, p[2]], [d_gate, p[1]]].iter().zip(picks) {
+            let d_p = g.pointwise(Mul, factors);
+            let spread = g.conv_dgrad(d_p, pick, Conv::new(1), &three);
+            d_projected =
+                Some(d_projected.map_or(spread, |earlier| g.pointwise(Add, &[earlier, spread])));
+        }
+        let (d_projected, through_skip) =
+            (d_projected.unwrap_or(x), g.pointwise(Mul, &[d_mixed, gate]));
+        let dx = g.conv_dgrad(d_projected, w_proj, short(), &three);
+        let sums = [
+            ("dw_proj", g.conv_wgrad(x, d_projected, short(), &proj)),
+            ("dw_mixer", g.conv_wgrad(gate, d_mixed, long(), &mixer)),
+            ("dskip", g.sum(through_skip, &[1, dim, 1])),
+        ];
+        g.output("y", y).output("y_gated", y_gated).output("dx", dx);
+        sums.into_iter().for_each(|(name, sum)| _ = g.output_as(name, sum, DataType::F32));
+        vec![g]
     }
 
-    fn scale(&self, inputs: &Tensors, output: &str) -> Scale {
-        let projected = rms(&inputs["x"])
-            * rms(&inputs["w_proj"])
-            * (self.proj_width.min(self.sequence.seq_len) as f64).sqrt();
-        let is_sum = ["dw_proj", "dw_mixer", "dskip"].contains(&output);
-        let summed = self.sequence.summed_size(&inputs["dy"]) * projected.powi(3);
-        Scale { uncancelled: if is_sum { summed } else { 0.0 }, ..Scale::default() }
+    fn hints(&self) -> Hints {
+        let (Sequence { batch, dim, seq_len, dtype }, kp, km) =
+            (self.sequence, self.proj_width, self.mixer_width);
+        let shapes = [
+            ("x", "dx", &[batch, dim, 3, seq_len][..]),
+            ("w_proj", "dw_proj", &[dim, 3, kp]),
+            ("w_mixer", "dw_mixer", &[dim, km]),
+            ("skip", "dskip", &[dim]),
+        ];
+        let storages = shapes.into_iter().flat_map(|(name, gradient, dims)| {
+            [(name, dtype), (gradient, if name == "x" { dtype } else { DType::F32 })]
+                .map(|(name, dtype)| (name, Layout::Nchw.spec(dtype, dims)))
+        });
+        let signs = || Draws::new(Draw::Normal(1.0), Draw::Signs);
+        // With so few taps, no stage passes 256, up to which bf16 has every whole number.
+        let draws = [
+            ("x", signs()),
+            ("w_proj", taps(kp, 2)),
+            ("w_mixer", taps(km, 16)),
+            ("skip", signs()),
+            ("dy", self.sequence.gradient_draws()),
+        ];
+        Hints { storages: by_name(storages), draws: by_name(draws), ..Hints::default() }
     }
 }

@@ -2,16 +2,12 @@
 //!
 //! Graphs pass tensors to each other by name.
 
-use anyhow::Result;
 use cudnn::Layout::{ChannelsFirst, ChannelsLast};
-use cudnn::causal::Gradients;
 use cudnn::{Conv, DataType, Graph, GraphBuilder, Plan, Pointwise, TensorInfo, TensorSpec};
-use gpu::Buffer;
 
 use super::conv1d::Causal;
 use crate::numbers::activation::Activation;
 use crate::numbers::dims::Layout;
-use crate::run::bench::Bench;
 
 type Named = (&'static str, TensorSpec);
 
@@ -39,27 +35,6 @@ impl Chains {
 
 fn result(tensors: &[TensorInfo]) -> &str {
     tensors.last().map_or("", |tensor| &tensor.name)
-}
-
-/// dw and db, each with the buffer that the backward pass reads its old value from.
-pub struct Totals([[Buffer; 2]; 2]);
-
-impl Totals {
-    /// Comes after the backward pass has been bound.
-    pub fn of(bench: &Bench) -> Result<Totals> {
-        let with_before = |name: &str| {
-            anyhow::Ok([bench.buffer(name)?, bench.buffer(&format!("{name}_before"))?])
-        };
-        Ok(Totals([with_before("dw")?, with_before("db")?]))
-    }
-
-    /// A plan cannot write a buffer that it reads, so each backward pass starts with this copy.
-    pub fn set_aside(&self, gradients: Gradients) -> cudnn::Result<()> {
-        Ok(self.0.iter().try_for_each(|[total, before]| match gradients {
-            Gradients::Accumulate => before.copy_from(total),
-            Gradients::Overwrite => before.fill(0),
-        })?)
-    }
 }
 
 impl Causal {

@@ -1,24 +1,15 @@
-//! The flags of both causal workloads, and what else makes them a family.
-
-use std::sync::Arc;
+//! The flags of both causal problems, and what else makes them a family.
 
 use clap::Args;
-use cudnn::Build;
-use cudnn::causal::FIRST_VERSION;
 use itertools::iproduct;
 
 use super::back_to_back::BackToBack;
 use super::conv1d::Causal;
-use super::provider::missing_headers;
 use super::sequence::{FAMILY, Sequence};
-use super::streamed::Streamed;
-use crate::device::finding::{Finding, Severity};
 use crate::numbers::activation::Activation;
 use crate::numbers::dims::Layout;
 use crate::numbers::dtype::DType;
-use crate::ops::dice::Dice;
-use crate::ops::family::{self, Family};
-use crate::ops::workload::Workload;
+use crate::ops::family::Family;
 use crate::{Invalid, require};
 
 const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
@@ -101,49 +92,6 @@ impl Family for Causal {
             ..*self
         });
         all.filter(|other| other != self).collect()
-    }
-
-    fn random(dice: &mut Dice) -> String {
-        format!(
-            "--batch {} --dim {} --seq-len {} --width {} --dtype {} --layout {} --activation {}",
-            dice.size(5),
-            dice.aligned(72),
-            dice.size(300),
-            dice.pick(&[1, 2, 3, 4, 4, 7, 8, 33]),
-            dice.pick(&TYPES),
-            dice.pick(&["ncw", "nwh"]),
-            dice.pick(&["identity", "silu"])
-        )
-    }
-
-    fn examples() -> Vec<Arc<dyn Workload>> {
-        let mut examples: Vec<Arc<dyn Workload>> = Vec::new();
-        for dtype in TYPES {
-            let sequence = Sequence { batch: 2, dim: 16, seq_len: 700, dtype };
-            for (width, activation) in [(4, Activation::Swish), (40, Activation::Identity)] {
-                examples.push(Arc::new(Causal {
-                    sequence,
-                    width,
-                    layout: Layout::Nchw,
-                    activation,
-                }));
-            }
-            examples.push(Arc::new(BackToBack { sequence, proj_width: 3, mixer_width: 7 }));
-        }
-        let streams = iproduct!(TYPES, ["--steps 3", "--steps 0 --op backward"]);
-        let streams =
-            streams.map(|(dtype, more)| format!("--lengths 40,40 --dim 16 --dtype {dtype} {more}"));
-        [examples, family::parsed::<Streamed>(streams)].concat()
-    }
-
-    fn findings(build @ Build { version, .. }: Build) -> Vec<Finding> {
-        if version >= FIRST_VERSION {
-            return missing_headers(build).into_iter().collect();
-        }
-        let message =
-            format!("cuDNN {version} has no causal conv1d calls, which came with {FIRST_VERSION}");
-        let fix = "None is needed: run_causal_conv1d uses graphs instead. For the calls, install cuDNN 9.24 or newer.";
-        vec![Finding::error("feature_too_new", message, fix).with_severity(Severity::Note)]
     }
 }
 

@@ -1,12 +1,11 @@
-//! The sizes that both causal workloads share.
+//! The sizes that the causal problems share.
 
 use cudnn::causal::{Element, Sizes};
 use serde::Serialize;
 
-use super::rows::Rows;
+use verify::{Draw, Draws};
+
 use crate::numbers::dtype::DType;
-use crate::ops::tensor::{Accuracy, Draw, Exactness, rms};
-use crate::ops::workload::Precision;
 
 pub(super) const FAMILY: &str = "causal";
 
@@ -35,13 +34,6 @@ impl Sequence {
         )
     }
 
-    pub(super) fn rows(&self, channels_per_dim: u64, width: u64, precision: Precision) -> Rows {
-        let [batch, dim, len, width] =
-            [self.batch, self.dim * channels_per_dim, self.seq_len, width]
-                .map(|size| size as usize);
-        Rows { batch, dim, len, width, precision }
-    }
-
     pub(super) fn sizes(&self) -> Sizes {
         let element = match self.dtype {
             DType::F16 => Element::F16,
@@ -57,17 +49,18 @@ impl Sequence {
         json
     }
 
-    pub(super) fn accuracy(&self, terms: u64, intermediate_error: f64) -> Accuracy {
-        Accuracy { intermediate_error, ..Accuracy::new(terms, self.dtype, Exactness::Whole) }
-    }
-
-    /// The size that a weight gradient would have if its terms did not happen to cancel.
-    pub(super) fn summed_size(&self, dy: &[f64]) -> f64 {
-        0.5 * (self.batch as f64 * self.seq_len as f64).sqrt() * rms(dy)
+    /// Those of dy, which is so sparse on exact inputs that a weight's gradient stays exact.
+    pub(super) fn gradient_draws(&self) -> Draws {
+        Draws::new(Draw::Normal(1.0), Draw::Sparse(self.batch.saturating_mul(self.seq_len)))
     }
 }
 
 /// The usual draw of a filter's taps, and an exact one with at most `count` that are not zero.
-pub(super) fn taps(width: u64, count: u64) -> (Draw, Draw) {
-    (Draw::Normal(1.0 / (width as f64).sqrt()), Draw::PerRow { count, row: width })
+pub(super) fn taps(width: u64, count: u64) -> Draws {
+    Draws::new(Draw::Normal(1.0 / (width as f64).sqrt()), Draw::PerRow { count, row: width })
+}
+
+/// Zeros before the start, and none after the end, make a convolution causal.
+pub(super) fn causal(width: u64) -> cudnn::Conv {
+    cudnn::Conv::new(1).pad_unevenly(&[width - 1], &[0])
 }

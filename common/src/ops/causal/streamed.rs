@@ -1,16 +1,21 @@
-//! Sequences that are first prefilled and then decoded, as a workload.
+//! Sequences that are first prefilled and then decoded.
+
+use std::sync::Arc;
 
 use clap::Args;
+use cudnn::GraphBuilder;
+use cudnn::causal::WeightOrder;
+use itertools::iproduct;
 use serde::Serialize;
+use verify::{Computation, Hints, Moved, Storage, Tensors};
 
 use super::conv1d::Causal;
 use super::sequence::{FAMILY, Sequence};
 use crate::numbers::activation::Activation;
-use crate::numbers::dims::{Layout, Sizes, Tokens};
+use crate::numbers::dims::{Layout, Sizes};
 use crate::numbers::dtype::DType;
 use crate::ops::family::{self, Family, Pass, require_float, require_sizes};
-use crate::ops::tensor::{TensorDef, Tensors};
-use crate::ops::workload::{Precision, Scale, Work, Workload};
+use crate::ops::problem::{AnyProblem, Work};
 use crate::{Invalid, require};
 
 /// A causal conv1d with SiLU. x and y are (sequences, D, time), with zeros past a sequence's end.
@@ -59,42 +64,25 @@ impl Streamed {
         Causal { sequence, width: self.width, layout: Layout::Nhwc, activation: Activation::Swish }
     }
 
-    /// Each channel of each sequence, with the number of its tokens.
-    fn lines<'a>(&'a self, values: &'a mut [f64]) -> impl Iterator<Item = (&'a mut [f64], usize)> {
-        let lengths = self.lengths.0.iter().flat_map(|length| {
-            std::iter::repeat_n((length + self.steps) as usize, self.dim as usize)
-        });
-        values.chunks_mut(self.whole().sequence.seq_len as usize).zip(lengths)
-    }
-
-    fn clear_padding(&self, tensors: &mut Tensors) {
-        for (_, values) in tensors.iter_mut().filter(|(name, _)| is_sequence(name)) {
-            self.lines(values).for_each(|(line, length)| line[length..].fill(0.0));
-        }
-    }
-
-    /// y in f32, one token at a time, with nothing kept of the past but a state.
-    fn decode(&self, inputs: &Tensors) -> Vec<f64> {
-        let (mut y, width) = (inputs["x"].clone(), self.width as usize);
-        for ((line, length), channel) in self.lines(&mut y).zip((0..self.dim as usize).cycle()) {
-            let (taps, mut window) = (&inputs["w"][channel * width..][..width], vec![0.0; width]);
-            for token in &mut line[..length] {
-                window.rotate_left(1);
-                window[width - 1] = *token as f32;
-                let sum: f32 =
-                    taps.iter().zip(&window).map(|(&tap, sample)| tap as f32 * sample).sum();
-                *token = Activation::Swish.apply(f64::from(sum) + inputs["b"][channel]);
-            }
-        }
-        y
+    /// A server keeps a row for each token: first all the prompts, and then each step's for every sequence.
+    fn rows(&self) -> Vec<Moved> {
+        let (dim, longest) = (self.dim as usize, self.whole().sequence.seq_len as usize);
+        let prompts = self
+            .lengths
+            .0
+            .iter()
+            .enumerate()
+            .map(|(sequence, &length)| (sequence * longest, length as usize));
+        let decoded = iproduct!(0..self.steps as usize, prompts.clone())
+            .map(|(step, (first, length))| (first + length + step, 1));
+        let place = |row: &mut usize, (first, count): (usize, usize)| {
+            Some((first * dim..(first + count) * dim, std::mem::replace(row, *row + count) * dim))
+        };
+        prompts.chain(decoded).scan(0, place).collect()
     }
 }
 
-fn is_sequence(name: &str) -> bool {
-    ["x", "y", "dy", "dx"].contains(&name)
-}
-
-impl Workload for Streamed {
+impl AnyProblem for Streamed {
     fn flags(&self) -> String {
         let no_steps = if self.steps == 0 { " --steps 0" } else { "" };
         family::as_flags(self) + no_steps
@@ -104,42 +92,27 @@ impl Workload for Streamed {
         family::as_json(FAMILY, self)
     }
 
-    fn tensors(&self) -> Vec<TensorDef> {
-        let mut tensors = self.whole().tensors();
-        tensors.retain(|tensor| self.op == Pass::Backward || !tensor.name.starts_with('d'));
-        for TensorDef { name, storage, .. } in &mut tensors {
-            if is_sequence(name) {
-                *storage = storage
-                    .clone()
-                    .of_tokens(Tokens { prompts: self.lengths.0.clone(), steps: self.steps });
-            } else if name.ends_with('w') {
-                storage.layout = Layout::Chwn;
-            }
-        }
-        tensors
-    }
-
     fn work(&self) -> Work {
         let tokens = self.lengths.0.iter().map(|length| (length + self.steps) as f64).sum::<f64>();
         Work::Bytes(2.0 * tokens * self.dim as f64 * self.dtype.bytes() as f64)
     }
 
-    fn compute(&self, inputs: &Tensors, precision: Precision) -> Tensors {
-        let mut outputs = match (self.op, precision) {
-            (Pass::Backward, _) => self.whole().compute(inputs, precision),
-            (_, Precision::Reference) => [("y", self.whole().forward(inputs, precision).1)].into(),
-            (_, Precision::Working) => [("y", self.decode(inputs))].into(),
+    fn formula(&self) -> Vec<GraphBuilder> {
+        vec![self.whole().describe(WeightOrder::TapsFirst, self.op)]
+    }
+
+    fn hints(&self) -> Hints {
+        let (mut hints, problem) = (self.whole().hints_for(WeightOrder::TapsFirst), self.clone());
+        let tokens = Storage::from(Layout::Nhwc.spec(self.dtype, &self.whole().sequence.dims()))
+            .moved(move || problem.rows());
+        hints.storages.extend(["x", "y", "dy", "dx"].map(|name| (name.to_owned(), tokens.clone())));
+        let clear_padding = |computation: &Computation, inputs: &mut Tensors, _| {
+            for (name, values) in inputs {
+                *values = computation.tensor(name)?.storage.existing(values.clone());
+            }
+            Ok(())
         };
-        self.clear_padding(&mut outputs);
-        outputs
-    }
-
-    fn scale(&self, inputs: &Tensors, output: &str) -> Scale {
-        self.whole().scale(inputs, output)
-    }
-
-    fn derive(&self, inputs: &mut Tensors, _: bool) {
-        self.clear_padding(inputs);
+        Hints { adjust: Some(Arc::new(clear_padding)), ..hints }
     }
 }
 

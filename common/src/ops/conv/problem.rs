@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use cudnn::TensorSpec;
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::numbers::dims::{self, ChannelPadding, Layout, Storage, commas};
+use crate::numbers::dims::{self, ChannelPadding, Layout, commas};
 use crate::numbers::dtype::DType;
 use crate::{Invalid, require};
 
@@ -66,15 +67,6 @@ pub struct Problem {
     pub dilation: Vec<u64>,
     /// Scales the result before it is rounded.
     pub alpha: f64,
-}
-
-/// Spatial values as depth, height and width.
-pub(super) fn three_axes(values: &[u64], missing: usize) -> [usize; 3] {
-    let mut axes = [missing; 3];
-    for (axis, &value) in axes.iter_mut().rev().zip(values.iter().rev()) {
-        *axis = value as usize;
-    }
-    axes
 }
 
 impl Problem {
@@ -155,10 +147,6 @@ impl Problem {
             self.output.push(size);
         }
 
-        require!(
-            self.layout != Layout::Chwn,
-            "--layout chwn: cuDNN takes nchw, nhwc, nchw4 or nchw32"
-        );
         let Problem { layout, dtype, alpha, .. } = self;
         require!(
             layout.lanes() == 1 || dtype == DType::I8,
@@ -170,12 +158,12 @@ impl Problem {
         );
         require!((alpha as f32).is_finite(), "--alpha {alpha} must be a finite f32");
         for name in ["x", "w", "y"] {
-            let storage = self.storage(name);
-            let fits = storage.padded_dims.iter().all(|&size| size <= MAX_SIZE);
+            let spec = self.spec(name);
             require!(
-                fits && storage.bytes() <= i64::MAX as u64 / 8,
+                spec.dims().iter().all(|&size| size <= MAX_SIZE)
+                    && spec.bytes() <= i64::MAX as u64 / 8,
                 "--input {input} and --filter {filter} overflow: {name} would be {}",
-                commas(&storage.padded_dims)
+                commas(spec.dims())
             );
         }
         Ok(self)
@@ -205,15 +193,25 @@ impl Problem {
         json
     }
 
+    /// The sizes of x, w or y, and the groups along its first two axes.
+    pub fn sizes(&self, name: &str) -> (&[u64], [u64; 2]) {
+        match name {
+            "x" => (&self.input, [1, self.groups]),
+            "w" => (&self.filter, [self.groups, 1]),
+            _ => (&self.output, [1, self.groups]),
+        }
+    }
+
     /// How x, w or y lies in memory. A vector layout pads each group's channels.
-    pub fn storage(&self, name: &str) -> Storage {
-        let per_group = |groups| ChannelPadding { groups, multiple: self.layout.lanes() };
-        let (dims, padding) = match name {
-            "x" => (&self.input, [ChannelPadding::NONE, per_group(self.groups)]),
-            "w" => (&self.filter, [per_group(self.groups), per_group(1)]),
-            _ => (&self.output, [ChannelPadding::NONE, per_group(self.groups)]),
-        };
-        Storage::new(self.dtype, self.layout, dims).padded(padding)
+    pub fn spec(&self, name: &str) -> TensorSpec {
+        let ((dims, groups), multiple) = (self.sizes(name), self.layout.lanes());
+        let mut padded = dims.to_vec();
+        for axis in usize::from(name != "w")..2 {
+            padded[axis] = ChannelPadding { groups: groups[axis], multiple }
+                .apply(dims[axis])
+                .unwrap_or(u64::MAX);
+        }
+        self.layout.spec(self.dtype, &padded)
     }
 
     /// The most products that one element of the result sums.

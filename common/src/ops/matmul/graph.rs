@@ -11,7 +11,7 @@ impl Matmul {
         (self.epilogue == Epilogue::Swiglu).then(|| {
             let mut graph = Graph::builder();
             let up = self.product(&mut graph, "b_up");
-            graph.output_as("up", up, self.c().dtype.into());
+            graph.output_as("up", up, self.c().dtype());
             graph
         })
     }
@@ -21,23 +21,22 @@ impl Matmul {
         let mut graph = Graph::builder();
         let mut c = self.product(&mut graph, "b");
         if self.has_bias() {
-            let bias = graph.tensor("bias", self.bias().spec_as(&[1, 1, self.n]));
+            let bias = graph.tensor("bias", self.bias());
             c = graph.pointwise(Pointwise::Add, &[c, bias]);
         }
         if self.epilogue == Epilogue::BiasGelu {
             c = graph.pointwise(Pointwise::Gelu, &[c]);
         } else if self.epilogue == Epilogue::Swiglu {
             let (gate, up) =
-                (graph.pointwise(Pointwise::Swish, &[c]), graph.tensor("up", self.c().spec()));
+                (graph.pointwise(Pointwise::Swish, &[c]), graph.tensor("up", self.c()));
             c = graph.pointwise(Pointwise::Mul, &[gate, up]);
         }
-        graph.output_as("c", c, self.c().dtype.into());
+        graph.output_as("c", c, self.c().dtype());
         graph
     }
 
     fn product(&self, graph: &mut GraphBuilder, weights: &str) -> Tensor {
-        let (a, mut b) =
-            (graph.tensor("a", self.a().spec()), graph.tensor(weights, self.b().spec()));
+        let (a, mut b) = (graph.tensor("a", self.a()), graph.tensor(weights, self.b()));
         if self.weights() != self.dtype {
             b = graph.pointwise(Pointwise::Identity, &[b]);
             graph.with_type(b, self.dtype.into());

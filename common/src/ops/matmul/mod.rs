@@ -1,7 +1,7 @@
 //! Products of matrices, with their epilogues.
 
+mod family;
 mod graph;
 mod problem;
-mod reference;
 
 pub use problem::{Epilogue, Matmul, Transposed};

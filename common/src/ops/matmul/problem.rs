@@ -1,9 +1,10 @@
 //! A batch of products: its flags, shapes and types.
 
 use clap::Args;
+use cudnn::TensorSpec;
 use serde::Serialize;
 
-use crate::numbers::dims::{Layout, Storage};
+use crate::numbers::dims::Layout;
 use crate::numbers::dtype::DType;
 use crate::ops::family::require_sizes;
 use crate::{Invalid, require};
@@ -81,8 +82,8 @@ impl Matmul {
         Ok(Matmul { weights: Some(weights), transpose: self.transpose.or(Some(usual)), ..self })
     }
 
-    pub fn scale_spec() -> cudnn::TensorSpec {
-        Storage::new(DType::F32, Layout::Nchw, &[1; 3]).spec()
+    pub fn scale_spec() -> TensorSpec {
+        Layout::Nchw.spec(DType::F32, &[1; 3])
     }
 
     pub fn weights(&self) -> DType {
@@ -93,31 +94,31 @@ impl Matmul {
         matches!(self.epilogue, Epilogue::Bias | Epilogue::BiasGelu)
     }
 
-    pub fn a(&self) -> Storage {
+    pub fn a(&self) -> TensorSpec {
         self.operand(self.dtype, [self.m, self.k], Transposed::A)
     }
 
-    pub fn b(&self) -> Storage {
+    pub fn b(&self) -> TensorSpec {
         self.operand(self.weights(), [self.k, self.n], Transposed::B)
     }
 
-    pub fn c(&self) -> Storage {
+    pub fn c(&self) -> TensorSpec {
         let dtype = match self.dtype {
             DType::I8 if self.epilogue == Epilogue::None => DType::I32,
             DType::I8 => DType::F32,
             DType::F8 => DType::Bf16,
             other => other,
         };
-        Storage::new(dtype, Layout::Nchw, &[self.batch, self.m, self.n])
+        Layout::Nchw.spec(dtype, &[self.batch, self.m, self.n])
     }
 
-    pub fn bias(&self) -> Storage {
-        Storage::new(self.c().dtype, Layout::Nchw, &[self.n])
+    pub fn bias(&self) -> TensorSpec {
+        TensorSpec::new(self.c().dtype(), &[1, 1, self.n], cudnn::Layout::ChannelsFirst)
     }
 
-    fn operand(&self, dtype: DType, [rows, columns]: [u64; 2], which: Transposed) -> Storage {
+    fn operand(&self, dtype: DType, [rows, columns]: [u64; 2], which: Transposed) -> TensorSpec {
         let by_columns = self.transpose == Some(which) || self.transpose == Some(Transposed::Both);
         let layout = if by_columns { Layout::Nhwc } else { Layout::Nchw };
-        Storage::new(dtype, layout, &[self.batch, rows, columns])
+        layout.spec(dtype, &[self.batch, rows, columns])
     }
 }

@@ -1,7 +1,7 @@
 //! Layer, RMS, batch and instance norm, forward and backward.
 
+mod family;
 mod graph;
 mod problem;
-mod reference;
 
 pub use problem::{Kind, Normalisation};

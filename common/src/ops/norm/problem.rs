@@ -4,7 +4,7 @@ use clap::Args;
 use cudnn::TensorSpec;
 use serde::Serialize;
 
-use crate::numbers::dims::{Layout, Sizes, Storage, element_count};
+use crate::numbers::dims::{Layout, Sizes, element_count};
 use crate::numbers::dtype::DType;
 use crate::ops::family::{Pass, require_float};
 use crate::{Invalid, require};
@@ -111,22 +111,22 @@ impl Normalisation {
         }
     }
 
-    pub(super) fn x(&self) -> Storage {
-        Storage::new(self.dtype, self.layout(), self.dims())
+    pub(super) fn x(&self) -> TensorSpec {
+        self.layout().spec(self.dtype, self.dims())
     }
 
-    pub(super) fn channels(&self) -> Storage {
+    pub(super) fn channels(&self) -> TensorSpec {
         // cuDNN's fast kernels for rows take no scale that is wider than x.
         let dtype = if self.is_along_rows() { self.dtype } else { DType::F32 };
-        Storage::new(dtype, self.layout(), &self.folded()[1..2])
+        self.layout().spec(dtype, &self.folded()[1..2])
     }
 
-    pub(super) fn statistics(&self) -> Storage {
+    pub(super) fn statistics(&self) -> TensorSpec {
         let [images, channels, _] = self.folded();
         let dims = self.norm().statistics_dims(&[images, channels], &[1, channels]);
         let count =
             if channels == 1 && self.is_along_rows() { images } else { dims.iter().product() };
-        Storage::new(DType::F32, self.layout(), &[count])
+        self.layout().spec(DType::F32, &[count])
     }
 
     /// How cuDNN is told of x, of a value for each channel, and of the statistics: with four axes.
@@ -134,6 +134,8 @@ impl Normalisation {
         let [images, channels, pixels] = self.folded();
         let (x, scale) = ([images, channels, pixels, 1], [1, channels, 1, 1]);
         let saved = self.norm().statistics_dims(&x, &scale);
-        [self.x().spec_as(&x), self.channels().spec_as(&scale), self.statistics().spec_as(&saved)]
+        let layout = self.layout().spec(self.dtype, &x).layout();
+        let like = |other: TensorSpec, dims: &[u64]| TensorSpec::new(other.dtype(), dims, layout);
+        [like(self.x(), &x), like(self.channels(), &scale), like(self.statistics(), &saved)]
     }
 }

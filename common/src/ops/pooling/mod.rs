@@ -1,6 +1,6 @@
 //! Max and average pooling, forward and backward.
 
+mod family;
 mod problem;
-mod reference;
 
 pub use problem::{Kind, Pooled};

@@ -4,7 +4,7 @@ use clap::Args;
 use cudnn::{Graph, GraphBuilder, Pool, Pooling, TensorSpec};
 use serde::Serialize;
 
-use crate::numbers::dims::{Layout, Sizes, Storage, element_count};
+use crate::numbers::dims::{Layout, Sizes, element_count};
 use crate::numbers::dtype::DType;
 use crate::ops::family::{Pass, require_float, require_sizes};
 use crate::{Invalid, require};
@@ -91,26 +91,26 @@ impl Pooled {
         }
     }
 
-    pub fn x(&self) -> Storage {
-        Storage::new(self.dtype, self.layout, &self.input.0)
+    pub fn x(&self) -> TensorSpec {
+        self.layout.spec(self.dtype, &self.input.0)
     }
 
-    pub fn y(&self) -> Storage {
+    pub fn y(&self) -> TensorSpec {
         let dims = self.pooling().output_dims(&self.input.0).unwrap_or_default();
-        Storage::new(self.dtype, self.layout, &dims)
+        self.layout.spec(self.dtype, &dims)
     }
 
     /// Where in its window each maximum was. Only a backward pass of max pooling needs that.
     pub fn indices(&self) -> Option<TensorSpec> {
         let is_needed = self.kind == Kind::Max && self.op == Pass::Backward;
-        is_needed.then(|| Storage::new(DType::I8, self.layout, &self.y().dims).spec())
+        is_needed.then(|| self.layout.spec(DType::I8, self.y().dims()))
     }
 
     /// `run_pooling` explains them.
     pub(super) fn passes(&self) -> Vec<GraphBuilder> {
         let (mut forward, mut backward, pooling) =
             (Graph::builder(), Graph::builder(), self.pooling());
-        let x = forward.tensor("x", self.x().spec());
+        let x = forward.tensor("x", self.x());
         if self.indices().is_some() {
             let [y, indices] = forward.pool_with_indices(x, &pooling);
             forward.output("y", y).output("indices", indices);
@@ -118,7 +118,7 @@ impl Pooled {
             let y = forward.pool(x, &pooling);
             forward.output("y", y);
         }
-        let dy = backward.tensor("dy", self.y().spec());
+        let dy = backward.tensor("dy", self.y());
         let indices = self.indices().map(|spec| backward.tensor("indices", spec));
         let dx = backward.pool_backward(dy, indices, &pooling, &self.input.0);
         backward.output("dx", dx);

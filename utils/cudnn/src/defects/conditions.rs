@@ -2,7 +2,7 @@
 
 use itertools::izip;
 
-use crate::{Attention, GraphBuilder, KnobType, Layout, PlanTag, TensorInfo, TensorSpec};
+use crate::{Attention, GraphBuilder, KnobType, Layout, Mask, PlanTag, TensorInfo, TensorSpec};
 
 pub(super) fn is_padded_unevenly(graph: &GraphBuilder) -> bool {
     graph.padding().is_some_and(|[before, after]| before != after)
@@ -105,6 +105,10 @@ pub(super) fn in_forward(graph: &GraphBuilder, holds: impl Fn(&Attending) -> boo
 
 pub(super) fn in_backward(graph: &GraphBuilder, holds: impl Fn(&Attending) -> bool) -> bool {
     in_attention(graph, |call| call.is_backward && holds(call))
+}
+
+pub(super) fn is_unmasked(call: &Attending) -> bool {
+    !call.has_lengths && call.options.mask == Mask::None
 }
 
 pub(super) fn state_full_lengths(graph: &mut GraphBuilder) {

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use itertools::Itertools;
 
-use crate::{GraphBuilder, PlanTag, Version};
+use crate::{GraphBuilder, KnobType, PlanTag, Version};
 
 /// The ids and versions that `CUDNN_HIDE_DEFECTS` names. It tests what happens where they are unknown.
 static HIDDEN: LazyLock<Vec<String>> = LazyLock::new(|| {
@@ -22,6 +22,10 @@ pub enum Symptom {
     Wrong,
     /// Results hold NaN.
     NaN,
+    /// A NaN in an input does not reach the result.
+    HiddenNaN,
+    /// Results are right, and their last bits differ between runs.
+    Varies,
     /// The plan builds, and executing it gives an error.
     Refusal,
     /// The kernel never ends.
@@ -38,8 +42,18 @@ pub enum Guard {
     Trial,
     /// There, every engine that compiles at run time is left out.
     CompiledEngines,
+    /// There, every engine with the note `WINOGRAD` is left out.
+    WinogradEngines,
+    /// There, every engine that has this knob is left out.
+    EnginesWith(KnobType),
     /// There, every engine is left out.
     AllEngines,
+    /// Every engine is left out everywhere, even those that it was not seen on.
+    Refusal,
+    /// Only those engines are left out.
+    SeenEngines,
+    /// Like [`Guard::AllEngines`], and only for a filter that asks for repeatable results.
+    Determinism,
     /// No engine is left out. Everywhere, each execution first waits for the work ahead of it.
     Fence,
 }
@@ -119,20 +133,21 @@ impl Defect {
         self.sightings().any(|seen| (seen.cudnn, seen.arch) == place)
     }
 
-    /// Matches a plan of a graph that meets the condition.
+    /// Matches a plan of a graph that meets the condition. `is_of_kind` says whether a guard describes its engine.
     pub(super) fn matches(
         &'static self,
         tag: &PlanTag,
-        is_compiled: impl Fn() -> bool,
+        is_of_kind: impl Fn(Guard) -> bool,
         place: (Version, u32),
     ) -> Option<Match> {
         let on_engine = self.sightings().filter(|seen| seen.engines.contains(&tag.engine));
         let places = on_engine.map(|seen| (seen.cudnn, seen.arch)).collect_vec();
         let may_be_renumbered = || match self.guard {
+            Guard::Refusal => true,
             _ if self.is_seen_at(place) => false,
-            Guard::Trial | Guard::Fence => false,
-            Guard::CompiledEngines => is_compiled(),
-            Guard::AllEngines => true,
+            Guard::Trial | Guard::Fence | Guard::SeenEngines => false,
+            Guard::AllEngines | Guard::Determinism => true,
+            kind => is_of_kind(kind),
         };
         let found =
             Match { defect: self, is_seen: places.contains(&place), failed_trial: false, place };

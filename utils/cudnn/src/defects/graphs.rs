@@ -7,11 +7,13 @@ use super::known::KNOWN;
 use crate::{GraphBuilder, PlanTag, Version};
 
 /// The known defects that the heuristics' plans for a graph could show, in a program that takes no
-/// care. That leaves out races, which depend on what runs before. It needs no library.
+/// care. That leaves out races, which depend on what runs before, and bits that only vary. It needs no library.
 pub fn met_by(graph: &GraphBuilder, cudnn: Version) -> Vec<&'static Defect> {
     let untuned = PlanTag { operations: String::new(), engine: 0, knobs: Default::default() };
     let mut defects = conditions_met(graph, cudnn);
-    defects.retain(|defect| defect.guard != Guard::Fence && (defect.knobs)(&untuned));
+    defects.retain(|defect| {
+        !matches!(defect.guard, Guard::Fence | Guard::Determinism) && (defect.knobs)(&untuned)
+    });
     defects
 }
 

@@ -3,7 +3,7 @@
 
 use super::conditions::*;
 use super::defect::{Defect, Guard, Sighting, Symptom};
-use crate::{ConvMode, DataType, GraphBuilder, Mask, TensorInfo, Version};
+use crate::{ConvMode, DataType, GraphBuilder, KnobType, Mask, TensorInfo, Version};
 
 const fn hopper(cudnn: u32, engines: &'static [u32]) -> Sighting {
     Sighting { cudnn: Version(cudnn), arch: 90, engines }
@@ -113,6 +113,7 @@ pub static KNOWN: &[Defect] = &[
                 graph.padding().is_some_and(|[before, _]| before.iter().any(|&pad| pad > 4));
             graph.tag() == "ConvBwdData" && is_5x5 && is_wide
         },
+        guard: Guard::WinogradEngines,
         ..USUAL
     },
     Defect {
@@ -202,6 +203,7 @@ pub static KNOWN: &[Defect] = &[
         seen: &[hopper(91400, &[0]), hopper(91900, &[0])],
         reproducer: Some("--family norm --kind instance --input 8,64,28,28 --layout nhwc"),
         condition: |graph| graph.inputs_of("NormBwd", "INSTANCE_NORM").is_some(),
+        guard: Guard::EnginesWith(KnobType::NUM_C_PER_BLOCK),
         ..USUAL
     },
     Defect {
@@ -229,6 +231,36 @@ pub static KNOWN: &[Defect] = &[
             let is_bf16 = |inputs: Vec<&TensorInfo>| inputs[0].spec.dtype() == DataType::Bf16;
             graph.tensors().len() == 2 && graph.inputs_of("ResampleFwd", "").is_some_and(is_bf16)
         },
+        ..USUAL
+    },
+    Defect {
+        id: "max-pool-hides-nan",
+        symptom: Symptom::HiddenNaN,
+        description: "One engine's max pool passes over a NaN in its window. Channels-last pooling with indices, or in bf16, has no other sound engine, and is still given this one.",
+        remedy: "Where a NaN must show, pool in f16 or f32 with no indices, or lay the tensors out channels first.",
+        seen: &[hopper(91400, &[2]), hopper(91900, &[2])],
+        condition: |graph| {
+            let has_other_engine = |inputs: Vec<&TensorInfo>| {
+                inputs[0].spec.dtype() != DataType::Bf16 && inputs[0].spec.strides()[1] == 1
+            };
+            graph.tensors().len() == 2
+                && graph.inputs_of("ResampleFwd", "Max").is_some_and(has_other_engine)
+        },
+        guard: Guard::SeenEngines,
+        ..USUAL
+    },
+    Defect {
+        id: "conv-relu-hides-nan",
+        symptom: Symptom::HiddenNaN,
+        description: "One engine turns a NaN into 0 in the ReLU after an f32 convolution.",
+        remedy: "Take the next plan in the list.",
+        seen: &[hopper(91400, &[39]), hopper(91900, &[39])],
+        condition: |graph| {
+            let is_f32 =
+                graph.first_convolution().is_some_and(|[x, ..]| x.spec.dtype() == DataType::F32);
+            is_f32 && graph.tag().starts_with("ConvFwd") && graph.tag().contains("RELU_FWD")
+        },
+        guard: Guard::SeenEngines,
         ..USUAL
     },
     Defect {
@@ -261,28 +293,38 @@ pub static KNOWN: &[Defect] = &[
     Defect {
         id: "attention-one-query-dropout-faults",
         symptom: Symptom::Crash,
-        description: "Attention's forward pass can write outside its shared memory when it has one query, more than 256 keys and dropout. That ends the process's use of the GPU.",
+        description: "Attention's forward pass can write outside its shared memory when it has one query and dropout. It was seen from 256 keys on. That ends the process's use of the GPU.",
         remedy: "Pad the queries to more than one, or decode without dropout.",
         seen: &[hopper(91400, &[1]), hopper(91900, &[1])],
         reproducer: Some(
             "--family attention --op forward --batch 1 --heads 1 --seq-len 1 --kv-len 257 --head-dim 8 --dropout 0.25",
         ),
         condition: |graph| {
-            in_forward(graph, |call| {
-                call.queries == 1 && call.keys > 256 && call.options.dropout.is_some()
-            })
+            in_forward(graph, |call| call.queries == 1 && call.options.dropout.is_some())
         },
         guard: Guard::AllEngines,
         ..USUAL
     },
     Defect {
+        id: "attention-one-query-varies",
+        symptom: Symptom::Varies,
+        description: "With one query, the last bits of attention's forward pass differ between runs when the knob KERNEL_CFG is 35, which is often the heuristics' first choice. The plan has no `NONDETERMINISTIC` note. Each run is right.",
+        remedy: "Take the next plan in the list.",
+        seen: &[hopper(91400, &[1, 4]), hopper(91900, &[1, 8])],
+        condition: |graph| in_forward(graph, |call| call.queries == 1),
+        knobs: |tag| tag.knobs.get(&KnobType::KERNEL_CFG).is_some_and(|&kernel| kernel > 31),
+        guard: Guard::Determinism,
+        ..USUAL
+    },
+    Defect {
         id: "attention-dq-nan",
         symptom: Symptom::NaN,
-        description: "Attention's dQ is NaN when the number of keys is 64 past a multiple of 128, and all of a query's scores are far below zero.",
-        remedy: "Pad the keys to a multiple of 128, and give their true lengths.",
+        description: "Attention's dQ is NaN when the number of keys is 64 past a multiple of 128, there is no mask and no lengths, and all of a query's scores are far below zero.",
+        remedy: "Give the lengths, even if they are the full ones. `GraphBuilder::build` does that.",
         seen: &[hopper(91400, &[1, 2]), hopper(91900, &[6])],
         reproducer: Some("--family attention --op backward --batch 1 --heads 1 --seq-len 704"),
-        condition: |graph| in_backward(graph, |call| call.keys % 128 == 64),
+        condition: |graph| in_backward(graph, |call| is_unmasked(call) && call.keys % 128 == 64),
+        rewrite: Some(state_full_lengths),
         ..USUAL
     },
     Defect {
@@ -300,24 +342,25 @@ pub static KNOWN: &[Defect] = &[
     Defect {
         id: "attention-last-keys-nan",
         symptom: Symptom::NaN,
-        description: "Attention's dQ is NaN when the number of keys is no multiple of 128, no lengths are given, and all of a query's scores are far below zero.",
+        description: "Attention's dQ is NaN when the number of keys is no multiple of 128, there is no mask and no lengths, and all of a query's scores are far below zero.",
         remedy: "Give the lengths, even if they are the full ones. `GraphBuilder::build` does that.",
         seen: &[hopper(91400, &[1, 2])],
         reproducer: Some(
             "--family attention --op backward --batch 1 --heads 1 --seq-len 8 --kv-len 49",
         ),
-        condition: |graph| in_backward(graph, |call| !call.has_lengths && call.keys % 128 != 0),
+        condition: |graph| in_backward(graph, |call| is_unmasked(call) && call.keys % 128 != 0),
         versions: 0..91900,
         rewrite: Some(state_full_lengths),
         ..USUAL
     },
     Defect {
         id: "attention-unaligned-strides",
-        symptom: Symptom::Wrong,
-        description: "Attention is wrong when a stride of q, k, v, o or a gradient is no multiple of 16 bytes. NVIDIA's frontend refuses such a graph.",
+        symptom: Symptom::Crash,
+        description: "Attention faults on a misaligned address when a stride of q, k, v, o or a gradient is no multiple of 16 bytes. NVIDIA's frontend refuses such a graph, and reports wrong results too.",
         remedy: "Copy the tensor into memory whose rows are a multiple of 16 bytes apart.",
+        seen: &[hopper(91400, &[1, 4]), hopper(91900, &[1, 8])],
         condition: |graph| in_attention(graph, has_unaligned_strides),
-        guard: Guard::AllEngines,
+        guard: Guard::Refusal,
         ..USUAL
     },
     Defect {
@@ -325,9 +368,10 @@ pub static KNOWN: &[Defect] = &[
         symptom: Symptom::Wrong,
         description: "Attention's backward pass reads its statistics as if they were packed, whatever their strides. NVIDIA's frontend refuses such a graph.",
         remedy: "Pack the statistics as (B, H, S, 1), or use cuDNN 9.26.",
+        seen: &[hopper(91400, &[1]), hopper(91900, &[7])],
         condition: |graph| in_backward(graph, has_loose_statistics),
         versions: 0..92600,
-        guard: Guard::AllEngines,
+        guard: Guard::Refusal,
         ..USUAL
     },
     Defect {

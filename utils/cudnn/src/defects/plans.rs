@@ -2,16 +2,30 @@
 
 use super::defect::{Defect, Guard, Match};
 use super::trials;
-use crate::{Error, Graph, Plan, PlanTag, Result, Version};
+use crate::{Error, Graph, NumericalNote, Plan, PlanTag, Result, Version};
 
 /// The first known defect that this plan of `graph` could show.
 pub fn matching(graph: &Graph, tag: &PlanTag) -> Option<Match> {
-    let is_compiled =
-        || graph.engine(tag.engine).ok().is_none_or(|engine| engine.notes().compiles_at_run_time());
-    let unfenced = graph.defects().iter();
-    let mut unfenced =
-        unfenced.filter(|defect| graph.allows_defects || defect.guard != Guard::Fence);
-    unfenced.find_map(|defect| defect.matches(tag, is_compiled, graph.place()))
+    first(graph, tag, |guard| {
+        guard != Guard::Determinism && (graph.allows_defects || guard != Guard::Fence)
+    })
+}
+
+/// The known defect by which this plan's bits could differ between runs, though no note says so.
+pub fn varying(graph: &Graph, tag: &PlanTag) -> Option<Match> {
+    first(graph, tag, |guard| guard == Guard::Determinism)
+}
+
+fn first(graph: &Graph, tag: &PlanTag, counts: impl Fn(Guard) -> bool) -> Option<Match> {
+    let is_of_kind = |guard| {
+        graph.engine(tag.engine).ok().is_none_or(|engine| match guard {
+            Guard::WinogradEngines => engine.notes().has(NumericalNote::WINOGRAD),
+            Guard::EnginesWith(kind) => engine.knobs().iter().any(|knob| knob.kind == kind),
+            _ => engine.notes().compiles_at_run_time(),
+        })
+    };
+    let mut counted = graph.defects().iter().filter(|defect| counts(defect.guard));
+    counted.find_map(|defect| defect.matches(tag, is_of_kind, graph.place()))
 }
 
 impl Graph {

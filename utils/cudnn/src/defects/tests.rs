@@ -140,6 +140,11 @@ fn full_lengths_are_stated_only_where_cudnn_needs_them() {
     let graph = attention(true, 197, PACKED, |_, _| {});
     assert_eq!(ids(&graph, 91400), ["attention-last-keys-nan"]);
     assert!(ids_once_rewritten(&graph, 91400).is_empty());
+    let odd_tiles = attention(true, 704, PACKED, |_, _| {});
+    assert!(
+        ids(&odd_tiles, 91900) == ["attention-dq-nan"]
+            && ids_once_rewritten(&odd_tiles, 91900).is_empty()
+    );
     assert_ne!(rewritten(&graph, Version(91400)).key(), graph.key());
     assert_eq!(rewritten(&graph, Version(91900)).key(), graph.key());
     assert_eq!(ids_once_rewritten(&graph, 90900), ["attention-backward-one-padding-mask"]);
@@ -150,7 +155,7 @@ fn elsewhere_an_engine_is_suspect_whatever_its_number() {
     let blocks = |id: &str, tag: &str, is_compiled: bool, cudnn: u32| {
         by_id(id)
             .unwrap()
-            .matches(&tag.parse().unwrap(), || is_compiled, (Version(cudnn), 90))
+            .matches(&tag.parse().unwrap(), |_| is_compiled, (Version(cudnn), 90))
             .is_some()
     };
     let pixels = "fprop-last-pixels-unwritten";

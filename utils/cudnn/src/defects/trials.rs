@@ -86,8 +86,9 @@ fn sums_rightly(plan: &Plan, output: &Output) -> bool {
         let (expected, terms) = (sum.evaluate(&value), sum.terms());
         let offset: u64 = at.iter().zip(spec.strides()).map(|(at, stride)| at * stride).sum();
         let size = spec.dtype().bytes() as usize;
-        let actual = crate::elements::decoder(spec.dtype())
-            .map(|decode| decode(&output.bytes[offset as usize * size..]));
+        let actual = Some(spec.dtype())
+            .filter(|dtype| dtype.holds_numbers())
+            .map(|dtype| dtype.decode(&output.bytes[offset as usize * size..]));
         let noise = if plan.notes().is_rough() { 0.2 } else { 0.01 } * (terms as f64).sqrt();
         let allowed = (0.49 + noise) * sum.factor.abs() + expected.abs() / 64.0;
         if !actual.is_none_or(|actual| (actual - expected).abs() <= allowed) {

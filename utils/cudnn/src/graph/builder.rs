@@ -19,12 +19,12 @@ pub struct GraphBuilder {
     pub(super) tensors: Vec<TensorInfo>,
     pub(super) nodes: Vec<Node>,
     pub(crate) attentions: Vec<Call>,
-    pub(super) dynamic_shapes: bool,
+    pub(crate) dynamic_shapes: bool,
     pub(crate) mistake: Option<Error>,
 }
 
 impl GraphBuilder {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         GraphBuilder {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -198,11 +198,11 @@ impl GraphBuilder {
         self.lower(ANY_VERSION).graph.digest()
     }
 
-    pub(super) fn is_read(&self, index: usize) -> bool {
+    pub(crate) fn is_read(&self, index: usize) -> bool {
         self.nodes.iter().any(|node| node.reads().contains(&index))
     }
 
-    pub(super) fn digest(&self) -> String {
+    pub(crate) fn digest(&self) -> String {
         let tensors = self.tensors.iter().map(TensorInfo::key);
         let text = tensors.chain(self.nodes.iter().map(Node::key)).join("\n");
         hex::encode(&Sha256::digest(format!("{text}\ndynamic={}", self.dynamic_shapes))[..16])

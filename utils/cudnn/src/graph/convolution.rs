@@ -7,19 +7,11 @@ use itertools::izip;
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Node, Operation, Port};
+use super::op::{ConvMode, ConvPass, Op};
 use super::tensor::{Tensor, TensorInfo, TensorRole};
 use crate::descriptor::{Attribute, Descriptor, Kind, Named, attr, kind, signed};
 use crate::error::require;
 use crate::{Cudnn, DataType, Result};
-
-/// Whether the filter is flipped.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum ConvMode {
-    /// Not flipped. This is what deep learning calls convolution.
-    Correlation,
-    /// Flipped, as in signal processing.
-    Convolution,
-}
 
 /// The geometry of a convolution. The group count is not here: it is x's channels over w's.
 #[derive(Debug, Clone, PartialEq)]
@@ -205,6 +197,16 @@ impl Convolution {
 }
 
 impl Operation for Convolution {
+    fn described(&self) -> Option<Op> {
+        let Conv { pre_pad: pad, stride, dilation, mode, alpha, .. } = self.conv.clone();
+        let pass = match self.pass {
+            Pass::Fprop => ConvPass::Fprop,
+            Pass::Dgrad { .. } => ConvPass::Dgrad,
+            Pass::Wgrad { .. } => ConvPass::Wgrad,
+        };
+        Some(Op::Convolution { pass, pad, stride, dilation, mode, alpha })
+    }
+
     fn tag(&self) -> &'static str {
         match self.pass {
             Pass::Fprop => "ConvFwd",

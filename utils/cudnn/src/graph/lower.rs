@@ -1,13 +1,17 @@
 //! From the graph that was described to the one that cuDNN is given.
 
+use std::sync::Arc;
+
 use super::builder::GraphBuilder;
 use super::node::Node;
 use super::tensor::{Tensor, TensorInfo};
 use crate::Version;
+use crate::descriptor::Descriptor;
+use crate::{Cudnn, Result};
 
 /// A graph of cuDNN's own operations.
 #[derive(Debug)]
-pub(super) struct Lowered {
+pub(crate) struct Lowered {
     pub graph: GraphBuilder,
     /// Its token for each tensor of the described graph.
     pub tokens: Vec<Tensor>,
@@ -15,7 +19,7 @@ pub(super) struct Lowered {
 
 impl GraphBuilder {
     /// Spells attention out for a cuDNN. Stored keys depend on the order that this gives.
-    pub(super) fn lower(&self, cudnn: Version) -> Lowered {
+    pub(crate) fn lower(&self, cudnn: Version) -> Lowered {
         let mut graph = GraphBuilder::new();
         (graph.dynamic_shapes, graph.mistake) = (self.dynamic_shapes, self.mistake.clone());
         let mut tokens: Vec<Tensor> = Vec::new();
@@ -49,5 +53,16 @@ impl GraphBuilder {
             }
         }
         Lowered { graph, tokens }
+    }
+}
+
+impl GraphBuilder {
+    /// A descriptor for each operation of a lowered graph. Each holds those of its tensors.
+    pub(crate) fn descriptors(&self, cudnn: Cudnn) -> Result<Vec<Arc<Descriptor>>> {
+        let mut tensors = Vec::new();
+        for tensor in &self.tensors {
+            tensors.push(tensor.lower(cudnn, &tensors)?);
+        }
+        self.nodes.iter().map(|node| node.lower(cudnn, &self.tensors, &tensors)).collect()
     }
 }

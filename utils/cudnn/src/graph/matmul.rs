@@ -2,6 +2,7 @@
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Operation, Port};
+use super::op::Op;
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::error::require;
@@ -31,6 +32,10 @@ impl GraphBuilder {
 struct Matmul;
 
 impl Operation for Matmul {
+    fn described(&self) -> Option<Op> {
+        Some(Op::Matmul)
+    }
+
     fn tag(&self) -> &'static str {
         "Matmul"
     }

@@ -2,7 +2,6 @@
 
 mod attention;
 mod builder;
-mod built;
 mod convolution;
 mod fold;
 mod indices;
@@ -12,25 +11,28 @@ mod lower;
 mod matmul;
 mod node;
 mod norm;
+mod op;
 mod pointwise;
+mod pointwise_modes;
 mod pooling;
 mod random;
 mod reduction;
 mod reshape;
 mod split;
 mod statistics;
+mod steps;
 mod sums;
 mod tensor;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use attention::Call;
+pub(crate) use attention::{ANY_VERSION, Call};
 pub use attention::{Attended, Attention, AttentionGradients, Dropout, Mask};
 pub use builder::GraphBuilder;
-pub use built::Graph;
-pub use convolution::{Conv, ConvMode};
-pub use norm::{Norm, NormGradients, NormInputs, Statistics};
-pub use pointwise::Pointwise;
-pub use pooling::{Pool, Pooling};
-pub use reduction::Reduction;
+pub use convolution::Conv;
+pub(crate) use lower::Lowered;
+pub use norm::{NormGradients, NormInputs, Statistics};
+pub use op::{ConvMode, ConvPass, Norm, Op, Pool, Pooling, Reduction};
+pub use pointwise_modes::Pointwise;
+pub use steps::Step;
 pub use tensor::{Tensor, TensorId, TensorInfo, TensorRole};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cudnn_sys::cudnnNanPropagation_t;
 use itertools::Itertools;
 
+use super::op::Op;
 use super::tensor::{Stored, TensorInfo};
 use crate::descriptor::{Attribute, Descriptor, Named};
 use crate::{Cudnn, DataType, Result, TensorSpec};
@@ -20,6 +21,9 @@ pub(super) type Port = Attribute;
 pub(super) trait Operation: std::any::Any + Debug + Send + Sync + RefUnwindSafe {
     /// Its part of the graph's tag.
     fn tag(&self) -> &'static str;
+
+    /// What it computes. `None` for an operation that only attention is spelled out in.
+    fn described(&self) -> Option<Op>;
 
     /// All that decides what it computes, besides its tensors. Stored keys hold this text.
     fn settings(&self) -> String;

@@ -4,24 +4,11 @@ use cudnn_sys::{cudnnBackendNormFwdPhase_t as Phase, cudnnBackendNormMode_t as M
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Operation, Port};
+use super::op::{Norm, Op};
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, Named, attr, kind};
 use crate::error::require;
 use crate::{Cudnn, DataType, Result};
-
-/// Which elements of x share their statistics. x is (N, C, H, W), and so are scale and bias.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Norm {
-    /// Those along the axes on which the scale varies.
-    Layer,
-    /// The same, with no mean taken off.
-    Rms,
-    /// Those of one channel.
-    Batch,
-    /// Those of one channel of one image.
-    Instance,
-}
 
 /// What y = (x − mean) / √(variance + `eps`) · scale + bias reads.
 #[derive(Debug, Clone, Copy)]
@@ -141,6 +128,10 @@ struct Forward {
 }
 
 impl Operation for Forward {
+    fn described(&self) -> Option<Op> {
+        Some(Op::Norm(self.norm))
+    }
+
     fn tag(&self) -> &'static str {
         "NormFwd"
     }
@@ -193,6 +184,10 @@ impl Operation for Forward {
 struct Backward(Norm);
 
 impl Operation for Backward {
+    fn described(&self) -> Option<Op> {
+        Some(Op::NormBackward(self.0))
+    }
+
     fn tag(&self) -> &'static str {
         "NormBwd"
     }

@@ -4,31 +4,11 @@ use cudnn_sys::{cudnnPaddingMode_t as Padding, cudnnResampleMode_t as Mode};
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Operation, PROPAGATE_NAN, Port};
+use super::op::{Op, Pool, Pooling};
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, Named, attr, kind, signed};
 use crate::error::require;
 use crate::{Cudnn, DataType, Result};
-
-/// How a window becomes one value.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Pool {
-    /// Its greatest element.
-    Max,
-    /// Its mean, in which padding counts as zeros.
-    Average,
-}
-
-/// A window that slides over each channel. The lists have one value for each spatial axis.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Pooling {
-    pub pool: Pool,
-    pub window: Vec<u64>,
-    pub stride: Vec<u64>,
-    /// On both sides.
-    pub pad: Vec<u64>,
-}
 
 impl Pooling {
     /// An index is one signed byte, so a window with indices has at most this many elements.
@@ -117,6 +97,10 @@ struct Forward {
 }
 
 impl Operation for Forward {
+    fn described(&self) -> Option<Op> {
+        Some(Op::Pool(self.pooling.clone()))
+    }
+
     fn tag(&self) -> &'static str {
         "ResampleFwd"
     }
@@ -159,6 +143,10 @@ struct Backward {
 }
 
 impl Operation for Backward {
+    fn described(&self) -> Option<Op> {
+        Some(Op::PoolBackward(self.pooling.clone()))
+    }
+
     fn tag(&self) -> &'static str {
         "ResampleBwd"
     }

@@ -4,6 +4,7 @@ use cudnn_sys::cudnnRngDistribution_t as Distribution;
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Operation, Port};
+use super::op::Op;
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, Named, attr, kind};
 use crate::error::require;
@@ -29,6 +30,10 @@ struct Bernoulli {
 }
 
 impl Operation for Bernoulli {
+    fn described(&self) -> Option<Op> {
+        Some(Op::Bernoulli(self.probability))
+    }
+
     fn tag(&self) -> &'static str {
         "Rng"
     }

@@ -4,35 +4,11 @@ use cudnn_sys::cudnnReduceTensorOp_t as Raw;
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Operation, Port};
+use super::op::{Op, Reduction};
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, Named, attr, kind};
 use crate::error::require;
 use crate::{Cudnn, DataType, Result};
-
-/// How many elements become one. cuDNN names nine ways, and its engines take the sum, the least,
-/// the greatest and the largest magnitude.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Reduction {
-    /// Their sum.
-    Sum,
-    /// Their mean.
-    Mean,
-    /// Their product.
-    Product,
-    /// The product of those that are not zero.
-    NonzeroProduct,
-    /// The least.
-    Min,
-    /// The greatest.
-    Max,
-    /// The largest magnitude.
-    MaxAbs,
-    /// The sum of their magnitudes.
-    Norm1,
-    /// The root of the sum of their squares.
-    Norm2,
-}
 
 impl Reduction {
     fn raw(self) -> Named<Raw> {
@@ -86,6 +62,10 @@ struct Reduce {
 }
 
 impl Operation for Reduce {
+    fn described(&self) -> Option<Op> {
+        Some(Op::Reduce(self.how))
+    }
+
     fn tag(&self) -> &'static str {
         "Reduction"
     }

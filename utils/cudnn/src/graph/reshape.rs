@@ -2,6 +2,7 @@
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Operation, Port};
+use super::op::Op;
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::error::require;
@@ -28,6 +29,10 @@ enum Reshape {
 }
 
 impl Operation for Reshape {
+    fn described(&self) -> Option<Op> {
+        Some(Op::Reshape)
+    }
+
     fn tag(&self) -> &'static str {
         "Reshape"
     }

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::attention::ANY_VERSION;
 use super::builder::GraphBuilder;
 use super::node::Node;
-use super::pointwise::Pointwise;
+use super::pointwise_modes::Pointwise;
 use super::tensor::{Tensor, TensorInfo, TensorRole};
 use crate::{DataType, TensorSpec};
 

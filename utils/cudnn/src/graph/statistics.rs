@@ -4,6 +4,7 @@ use cudnn_sys::cudnnGenStatsMode_t as Mode;
 
 use super::builder::GraphBuilder;
 use super::node::{Inferred, Operation, Port};
+use super::op::Op;
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, Named, attr, kind};
 use crate::error::require;
@@ -20,6 +21,10 @@ impl GraphBuilder {
 struct ChannelSums;
 
 impl Operation for ChannelSums {
+    fn described(&self) -> Option<Op> {
+        Some(Op::ChannelSums)
+    }
+
     fn tag(&self) -> &'static str {
         "GenStats"
     }

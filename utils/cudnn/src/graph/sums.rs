@@ -3,7 +3,7 @@
 use itertools::{Itertools, iproduct, izip};
 
 use super::builder::GraphBuilder;
-use super::convolution::ConvMode;
+use super::op::ConvMode;
 use super::tensor::TensorInfo;
 
 /// `factor` times the sum of products of one element from each operand.

@@ -83,7 +83,7 @@ pub struct TensorInfo {
     pub role: TensorRole,
     /// The uid of the input whose buffer it is written to: see [`crate::GraphBuilder::update`].
     pub overwrites: Option<i64>,
-    pub(super) stored: Stored,
+    pub(crate) stored: Stored,
     /// The index of the tensor that says where each batch entry starts, if it is ragged.
     pub(super) offsets: Option<usize>,
     /// The value of every element, if the graph itself holds it.
@@ -92,13 +92,23 @@ pub struct TensorInfo {
 
 /// The type that a tensor has, or would have, in memory.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Stored {
+pub(crate) struct Stored {
     pub dtype: DataType,
     /// The uid of the tensor that set this type. Where two types meet, the earlier one holds.
     pub set_by: i64,
 }
 
 impl TensorInfo {
+    /// If it is ragged, the uid of the tensor that says where each batch entry starts.
+    pub fn offsets(&self) -> Option<i64> {
+        self.offsets.map(|index| index as i64 + 1)
+    }
+
+    /// The value of every element, if the graph itself holds it.
+    pub fn constant(&self) -> Option<f64> {
+        self.constant
+    }
+
     pub(crate) fn is_ragged(&self) -> bool {
         self.offsets.is_some()
     }

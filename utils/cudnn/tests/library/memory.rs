@@ -79,14 +79,19 @@ fn on_gpu_bad_buffers_are_refused_and_execution_allocates_nothing() {
 
     let pack = plan.bind([("x", &x), ("w", &w), ("y", &y)], &workspace).unwrap();
     pack.execute(&handle).unwrap();
-    let before = ALLOCATIONS.get();
-    (0..100).for_each(|_| pack.execute(&handle).unwrap());
     let raw = |buffer: &Buffer| buffer.address() as *mut std::ffi::c_void;
     let pointers = [("x", raw(&x)), ("w", raw(&w)), ("y", raw(&y))];
-    // SAFETY: the pack has checked the same memory, and keeps it.
-    (0..100)
-        .for_each(|_| unsafe { plan.execute_raw(&handle, &pointers, raw(&workspace)) }.unwrap());
-    assert_eq!(ALLOCATIONS.get(), before);
+    let allocations = |_| {
+        let before = ALLOCATIONS.get();
+        for _ in 0..20 {
+            pack.execute(&handle).unwrap();
+            // SAFETY: the pack has checked the same memory, and keeps it.
+            unsafe { plan.execute_raw(&handle, &pointers, raw(&workspace)) }.unwrap();
+        }
+        ALLOCATIONS.get() - before
+    };
+    // While another test is recording, an execution does allocate, to keep its memory alive.
+    assert_eq!((0..50).map(allocations).min(), Some(0));
 }
 
 #[test]

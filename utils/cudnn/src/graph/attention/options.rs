@@ -4,7 +4,6 @@ use crate::graph::tensor::Tensor;
 
 /// Which keys a query sees.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Mask {
     /// All of them.
     #[default]

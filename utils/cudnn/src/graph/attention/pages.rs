@@ -4,6 +4,7 @@ use crate::descriptor::{Descriptor, attr, kind};
 use crate::error::require;
 use crate::graph::builder::GraphBuilder;
 use crate::graph::node::{Inferred, Operation, Port};
+use crate::graph::op::Op;
 use crate::graph::tensor::{Tensor, TensorInfo};
 use crate::{Cudnn, DataType, Layout, Result, TensorSpec, Version};
 
@@ -20,6 +21,10 @@ struct LoadPages {
 }
 
 impl Operation for LoadPages {
+    fn described(&self) -> Option<Op> {
+        None
+    }
+
     fn tag(&self) -> &'static str {
         "PagedCacheLoad"
     }

@@ -4,6 +4,7 @@ use super::options::Attention;
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::graph::builder::GraphBuilder;
 use crate::graph::node::{Inferred, Operation, Port};
+use crate::graph::op::Op;
 use crate::graph::tensor::{Tensor, TensorInfo};
 use crate::{Cudnn, DataType, Result, Version};
 
@@ -27,6 +28,10 @@ struct Single {
 }
 
 impl Operation for Single {
+    fn described(&self) -> Option<Op> {
+        None
+    }
+
     fn tag(&self) -> &'static str {
         "SdpaFwd"
     }

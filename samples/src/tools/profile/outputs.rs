@@ -1,0 +1,93 @@
+//! The files that a run writes: the CSV, the page and the errata.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use common::report::json::Environment;
+use common::run::arguments;
+use tools::errata_file::ErrataFile;
+
+use crate::args::Args;
+use crate::case::Case;
+use crate::step::Step;
+use crate::supervisor::Outcome;
+use crate::{html, print};
+
+pub struct Outputs {
+    csv: Option<PathBuf>,
+    html: Option<PathBuf>,
+    errata: Option<ErrataFile>,
+    steps: Option<u64>,
+    /// How many results the errata have been given.
+    seen: usize,
+}
+
+impl Outputs {
+    /// A file that cannot be written is better refused now than after an hour's tuning.
+    pub fn open(args: &Args, steps: Option<u64>) -> Result<Outputs> {
+        args.flags.filter()?;
+        let errata = args
+            .write_errata
+            .as_ref()
+            .map(|file| ErrataFile::open(file, &args.flags))
+            .transpose()?;
+        [&args.csv, &args.html]
+            .into_iter()
+            .flatten()
+            .try_for_each(|file| files::require_writable(file))?;
+        Ok(Outputs { csv: args.csv.clone(), html: args.html.clone(), errata, steps, seen: 0 })
+    }
+
+    pub fn save(
+        &mut self,
+        Outcome { environment, results, .. }: &Outcome,
+        cases: &[Case],
+        verdict: &str,
+    ) -> Result<()> {
+        if let Some(file) = &self.csv {
+            files::write(file, print::csv(results)?)?;
+        }
+        if let Some(file) = &self.html {
+            files::write(
+                file,
+                html::page(environment, results, Step::of(results, self.steps), verdict)?,
+            )?;
+        }
+        let Some(errata) = &mut self.errata else { return Ok(()) };
+        for (result, case) in
+            results.iter().zip(cases).skip(std::mem::replace(&mut self.seen, results.len()))
+        {
+            let (problem, _) = case.task.read()?;
+            errata.block(&result.section.plans, &result.flags, &problem.graphs(), environment);
+            for form in case.task.forms() {
+                for tried in result.comparisons.iter().filter(|tried| tried.name == form.name) {
+                    errata.block(
+                        &tried.section.plans,
+                        &form.problem.flags(),
+                        std::slice::from_ref(&form.graph),
+                        environment,
+                    );
+                }
+            }
+        }
+        errata.save()
+    }
+}
+
+/// Empties an earlier run's reports, which would pass for this one's. Other files are left alone.
+pub fn withdraw(verdict: &str) -> Result<()> {
+    let page = html::page(&Environment::default(), &[], None, verdict)?.into_bytes();
+    let title = page.windows(14).position(|words| words == b"cudnn_profile:").unwrap_or(0);
+    let headings = print::csv(&[])?;
+    for (flag, start, empty) in
+        [("--html", &page[..title + 14], &page), ("--csv", &headings, &headings)]
+    {
+        let file = arguments::output_of(flag).unwrap_or_default().filter(|file| file.is_file());
+        if let Some(file) =
+            file.filter(|file| std::fs::read(file).is_ok_and(|old| old.starts_with(start)))
+        {
+            files::write(&file, empty)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! Running tasks, each in its own process.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use common::child;
+use common::device::open::Device;
+use common::report::output;
+use common::report::status::Status;
+use indicatif::ProgressBar;
+use itertools::Itertools;
+use tools::machine::checkup::{Checkup, GpuInfo};
+
+use crate::result::TaskResult;
+use crate::tasks::{DEFECT, Sharing, Task};
+
+/// A new context takes twice its final memory for a moment, so starts are kept this far apart.
+const STAGGER: Duration = Duration::from_millis(250);
+/// With this much free, the memory of a dozen contexts is in nobody's way.
+const AMPLE_MEMORY: u64 = 16 << 30;
+
+pub struct Runner<'a> {
+    pub checkup: &'a Checkup,
+    pub bin_dir: PathBuf,
+    /// Arguments for every child.
+    pub shared: Vec<OsString>,
+    /// More for all but those that look for a defect, which a blocked plan would hide.
+    pub errata: Vec<OsString>,
+    /// A cache folder that ends with the run.
+    pub cache: PathBuf,
+    pub time_limit: Duration,
+    /// Processes at a time on one device, if the user has said.
+    pub jobs: Option<usize>,
+    /// The same, on a device that has little memory free.
+    pub modest_jobs: usize,
+    /// The host's cores for each device.
+    pub cores: usize,
+    pub progress: ProgressBar,
+}
+
+impl Runner<'_> {
+    /// Runs every task on one device, and returns the results in the tasks' order.
+    pub fn run_all(
+        &self,
+        tasks: &[Task],
+        device: &Device,
+        gpu: Option<&GpuInfo>,
+    ) -> Vec<TaskResult> {
+        let is_exclusive = gpu.is_some_and(|gpu| gpu.exclusive);
+        let has_room =
+            self.jobs.is_none() && gpu.is_some_and(|gpu| gpu.free_bytes >= Some(AMPLE_MEMORY));
+        let jobs = self.jobs.unwrap_or(if has_room {
+            (self.cores * 3 / 4).clamp(self.modest_jobs, 12)
+        } else {
+            self.modest_jobs
+        });
+        let queue = |sharing| {
+            let belongs = move |(_, task): &(usize, &Task)| {
+                sharing
+                    == match task.sharing {
+                        _ if is_exclusive => Sharing::Alone,
+                        Sharing::Large if has_room => Sharing::Shared,
+                        Sharing::Large => Sharing::Alone,
+                        other => other,
+                    }
+            };
+            let mut queue = tasks.iter().enumerate().filter(belongs).collect_vec();
+            // Later tasks take longer, and a long one at the end would run with no other beside it.
+            if sharing == Sharing::Shared {
+                queue.reverse();
+            }
+            Mutex::new(queue.into_iter())
+        };
+        let [beside, shared, alone] = [Sharing::Beside, Sharing::Shared, Sharing::Alone].map(queue);
+        let (results, gate) = (Mutex::new(Vec::new()), Mutex::new(()));
+        let drain = |queue: &Mutex<_>| loop {
+            let Some((index, task)) = Iterator::next(&mut *queue.lock().unwrap()) else { return };
+            let result = thread::scope(|scope| {
+                let turn = gate.lock();
+                let running = scope.spawn(|| self.run(task, device, gpu));
+                let started = Instant::now();
+                while gpu.is_some()
+                    && !has_room
+                    && started.elapsed() < STAGGER
+                    && !running.is_finished()
+                {
+                    thread::sleep(Duration::from_millis(5));
+                }
+                drop(turn);
+                running.join().unwrap()
+            });
+            results.lock().unwrap().push((index, result));
+        };
+        thread::scope(|scope| {
+            (0..2).for_each(|_| drop(scope.spawn(|| drain(&beside))));
+            (0..jobs).for_each(|_| drop(scope.spawn(|| drain(&shared))));
+        });
+        drain(&alone);
+        let mut results: Vec<(usize, TaskResult)> = results.into_inner().unwrap();
+        results.sort_by_key(|(index, _)| *index);
+        results.into_iter().map(|(_, result)| result).collect()
+    }
+
+    fn run(&self, task: &Task, device: &Device, gpu: Option<&GpuInfo>) -> TaskResult {
+        if child::interrupted() {
+            return TaskResult::without_run(
+                &task.name,
+                device,
+                Status::Unavailable,
+                "the run was interrupted".into(),
+            );
+        }
+        let mut command = Command::new(self.bin_dir.join(task.binary));
+        command.args(&task.arguments).arg("--device").arg(device.to_string()).args(&self.shared);
+        command.args(self.errata.iter().filter(|_| !task.name.starts_with(DEFECT)));
+        let line = child::shell_line([command.get_program()].into_iter().chain(command.get_args()));
+        command
+            .arg("--json")
+            .env("XDG_CACHE_HOME", &self.cache)
+            .env_remove(common::run::arguments::ERRATA_VARIABLE);
+        // cuDNN's log would otherwise be able to land in the JSON.
+        if std::env::var_os("CUDNN_LOGDEST_DBG").is_some_and(|to| to == "stdout") {
+            command.env("CUDNN_LOGDEST_DBG", "stderr");
+        }
+
+        self.progress.set_message(task.name.clone());
+        let (finished, took) =
+            output::timed(|| child::run(&mut command, self.time_limit.saturating_add(task.length)));
+        // A profile's architecture is known only from the child's report.
+        let is_required = |reported: Option<u32>| {
+            let arch = gpu.map(|gpu| gpu.arch).or(reported);
+            task.least.zip(arch).is_some_and(|(least, arch)| self.checkup.meets(least, arch))
+        };
+        let result = match finished {
+            Ok(finished) if finished.ending == child::Ending::Interrupted => {
+                TaskResult::without_run(
+                    &task.name,
+                    device,
+                    Status::Unavailable,
+                    "the run was interrupted".into(),
+                )
+            }
+            Ok(finished) => TaskResult::judge(task, device, is_required, &finished),
+            Err(error) => TaskResult::without_run(
+                &task.name,
+                device,
+                Status::Failed,
+                format!("it could not start: {error}"),
+            ),
+        };
+        self.progress.inc(1);
+        if self.progress.is_hidden() {
+            output::aside(format_args!(
+                "[{}/{}] {} on {}: {}",
+                self.progress.position(),
+                self.progress.length().unwrap_or(0),
+                task.name,
+                result.place(),
+                result.status
+            ));
+        }
+        TaskResult { command: line, seconds: took.as_secs_f64(), ..result }
+    }
+}

@@ -1,0 +1,268 @@
+//! o = softmax(q·kᵀ·scale)·v and its gradients: their inputs, and how right they can be.
+
+mod heads;
+mod shape;
+
+use cudnn::{Attention, Result, Step, TensorInfo};
+use itertools::iproduct;
+
+use self::heads::Heads;
+use self::shape::Shape;
+pub use self::shape::ports;
+use super::formula::{Formula, Operands, Sources, input};
+use super::random;
+use crate::accuracy::{APPROXIMATION, Accuracy, Exactness, Scale};
+use crate::device::{Attending, Kernels, View};
+use crate::draw::{Draw, Draws};
+
+pub struct Attend<'a> {
+    step: &'a Step,
+    options: &'a Attention,
+    shape: Shape,
+}
+
+impl<'a> Attend<'a> {
+    pub fn new(step: &'a Step, options: &'a Attention) -> Self {
+        Attend { step, options, shape: Shape::new(step, options) }
+    }
+
+    fn head_dim(&self) -> u64 {
+        input(self.step, ports::Q).spec.dims()[3]
+    }
+
+    fn shape(&self, at: &Operands) -> Result<Shape> {
+        let lengths = at.optional(ports::LENGTHS)?.zip(at.optional(ports::LENGTHS + 1)?);
+        let lengths = lengths.map(|(queries, keys)| {
+            queries.iter().zip(keys).map(|(&a, &b)| [a as usize, b as usize]).collect()
+        });
+        let mut shape = self.shape.clone();
+        shape.lengths = lengths;
+        Ok(shape)
+    }
+
+    /// The mask of a forward pass with dropout.
+    fn kept(&self, shape: &Shape, at: &Operands) -> Result<Option<Vec<f64>>> {
+        let Some(mask) = self.random_result() else { return Ok(None) };
+        let rows = iproduct!(0..shape.batch, 0..shape.heads, 0..shape.queries).enumerate();
+        let seen = rows.flat_map(|(row, (sequence, _, query))| {
+            shape.visible(sequence, query).map(move |key| row * shape.keys + key)
+        });
+        let seed = at.value(ports::V).summary()?.norm.to_bits();
+        random::likely_mask(at, mask.spec.elements(), seen, 1.0 - shape.dropout, seed).map(Some)
+    }
+
+    /// Makes scores from signs so sharp that a few keys take all the weight, and one key too many or
+    /// too few changes a row beyond doubt. For every other query they are also far below zero.
+    fn sharpened(&self, at: &Operands) -> Result<[Vec<f64>; 2]> {
+        let (size, shared) = (self.head_dim() as usize, self.head_dim() as usize * 3 / 4);
+        let (mut q, mut k) = (at.host(ports::Q)?.to_vec(), at.host(ports::K)?.to_vec());
+        k.chunks_mut(size).for_each(|key| key[..shared].fill(-1.0));
+        for (row, query) in q.chunks_mut(size).enumerate() {
+            query[..shared * (row % 2)].fill(1.0);
+            query.iter_mut().for_each(|value| *value = value.signum() * 32.0);
+        }
+        Ok([q, k])
+    }
+}
+
+/// The typical length of a row of weights: 1 where one key has it all, and 1/√n where n share it.
+fn concentration(heads: &Heads) -> f64 {
+    let sample = |turn: usize| {
+        let head = turn * heads.shape.batch * heads.shape.heads / 64;
+        let seeing = heads.shape.seeing(head / heads.shape.heads);
+        let query = *seeing.get(turn * 27 % 64 * seeing.len() / 64)?;
+        Some(heads.row(head, query).mapv(|weight| weight * weight).sum()).filter(|&sum| sum > 0.0)
+    };
+    let squares: Vec<f64> = (0..64).filter_map(sample).collect();
+    (squares.iter().sum::<f64>() / squares.len().max(1) as f64).sqrt()
+}
+
+impl Formula for Attend<'_> {
+    fn draws(&self, port: usize, sources: &Sources) -> Result<Draws> {
+        let (dims, Shape { batch, queries, keys, .. }) = (&sources.dims[port], &self.shape);
+        let uneven = |longest: &usize| {
+            Draws::given(
+                (0..*batch).map(|sequence| (longest - longest * sequence / (2 * batch)) as f64),
+            )
+        };
+        Ok(match port {
+            ports::LENGTHS => uneven(queries),
+            _ if port == ports::LENGTHS + 1 => uneven(keys),
+            ports::SLOPES => Draws::new(Draw::Positive(0.125), None),
+            ports::SEED => Draws::given([1234.0]),
+            ports::OFFSET => Draws::given([8.0]),
+            ports::PAGES..ports::O => {
+                let pages = sources.dims[ports::K][0];
+                Draws::given((0..dims[0] * dims[2]).map(|entry| (pages - 1 - entry % pages) as f64))
+            }
+            ports::O | ports::STATISTICS => Draws::new(Draw::Derived, None),
+            _ => Draws::new(Draw::Normal(1.0), Draw::Signs),
+        })
+    }
+
+    fn accuracies(&self, _: &[Accuracy]) -> Result<Vec<Option<Accuracy>>> {
+        let (dtype, inputs) = (input(self.step, ports::Q).spec.dtype(), &self.step.inputs);
+        require!(
+            self.options.dropout.is_none()
+                || self.random_result().is_some()
+                || inputs.len() > ports::KEPT,
+            "dropout can be checked only with its mask: set `shows_mask`, and check a backward graph after its forward one"
+        );
+        // The weights, and in the backward pass their gradients and o too, are rounded on the way.
+        let intermediate_error = 1.5 * dtype.roundoff();
+        // A whole row shares each of those roundings.
+        let erring_together = self.head_dim();
+        let usual = Some(Accuracy {
+            intermediate_error,
+            erring_together,
+            ..Accuracy::new(self.shape.keys as u64, dtype, Exactness::Near)
+        });
+        if self.shape.is_backward {
+            return Ok(vec![usual; 3 + usize::from(self.options.bias.is_some())]);
+        }
+        let statistics = Accuracy {
+            intermediate_error: APPROXIMATION,
+            ..Accuracy::new(self.head_dim(), dtype, Exactness::Near)
+        };
+        let kept = self.random_result().map(random::accuracy_of).transpose()?;
+        Ok([usual]
+            .into_iter()
+            .chain(self.options.saves_statistics.then_some(Some(statistics)))
+            .chain(kept)
+            .collect())
+    }
+
+    fn compute(&self, at: &Operands) -> Result<Vec<Vec<f64>>> {
+        let shape = self.shape(at)?;
+        let kept = self.kept(&shape, at)?;
+        let [o, statistics, gradients @ ..] =
+            Heads::new(shape, at, at.optional(ports::KEPT)?.or(kept.as_deref()))?.attend();
+        Ok(match self.shape.is_backward {
+            true => gradients.into_iter().filter(|gradient| !gradient.is_empty()).collect(),
+            false => [o]
+                .into_iter()
+                .chain(self.options.saves_statistics.then_some(statistics))
+                .chain(kept)
+                .collect(),
+        })
+    }
+
+    fn compute_on_gpu(&self, at: &Operands, kernels: &Kernels) -> Result<Option<Vec<View>>> {
+        let widest = self.head_dim().max(input(self.step, ports::V).spec.dims()[3]);
+        if self.options.pages.is_some() || widest > Attending::LARGEST_HEAD {
+            return Ok(None);
+        }
+        let (shape, outputs) = (self.shape(at)?, &self.step.outputs);
+        let kept = self.kept(&shape, at)?.zip(self.random_result());
+        let kept =
+            kept.map(|(values, mask)| kernels.upload(&mask.spec, &values.into())).transpose()?;
+        let optional = |port| at.get(port).map(|value| value.on_gpu(kernels)).transpose();
+        let seen = iproduct!(0..shape.batch, 0..shape.queries);
+        let call = Attending {
+            qkv: [
+                at.value(ports::Q).on_gpu(kernels)?,
+                at.value(ports::K).on_gpu(kernels)?,
+                at.value(ports::V).on_gpu(kernels)?,
+            ],
+            bias: optional(ports::BIAS)?,
+            slopes: optional(ports::SLOPES)?,
+            kept: optional(ports::KEPT)?.or(kept.as_ref()),
+            seen: seen
+                .map(|(sequence, query)| {
+                    (!shape.is_empty(sequence)).then(|| shape.visible(sequence, query))
+                })
+                .collect(),
+            scale: shape.scale,
+            dropout: shape.dropout,
+        };
+        let results =
+            outputs.iter().take(self.accuracies(&[])?.len() - usize::from(kept.is_some()));
+        let results = kernels.attend(
+            &call,
+            optional(ports::D_O)?,
+            &Vec::from_iter(results.map(|result| &result.spec)),
+        )?;
+        Ok(Some(results.into_iter().chain(kept).collect()))
+    }
+
+    /// Gradients are differences of larger terms, the more so the sharper the scores are.
+    fn scales(&self, at: &Operands) -> Result<Vec<Scale>> {
+        let (shape, size) = (self.shape(at)?, |port| at.value(port).size());
+        let (sharing, summed) = (
+            shape.queries_per_key().sqrt(),
+            (self.head_dim() as f64 * shape.batch as f64 / shape.keys as f64).sqrt(),
+        );
+        let weights =
+            concentration(&Heads::new(shape, at, None)?) / (1.0 - self.shape.dropout).sqrt();
+        let plain = |uncancelled| Scale { uncancelled, ..Scale::default() };
+        if !self.shape.is_backward {
+            return Ok(vec![plain(weights * size(ports::V)?), plain(1.0)]);
+        }
+        let of_scores = weights * size(ports::D_O)? * size(ports::V)?;
+        // The rounding of o, which is as large as the weights, enters times a single key or query.
+        let times = |port, terms: f64| -> Result<Scale> {
+            Ok(Scale {
+                peak: 3.0 * weights * terms * at.value(port).summary()?.peak(),
+                ..plain(terms * size(port)?)
+            })
+        };
+        let of_v = plain(weights * size(ports::D_O)? * sharing);
+        Ok(vec![
+            times(ports::K, of_scores)?,
+            times(ports::Q, of_scores * sharing)?,
+            of_v,
+            plain(of_scores * summed),
+        ])
+    }
+
+    fn products(&self) -> f64 {
+        let Shape { batch, heads, queries, keys, is_backward, .. } = self.shape;
+        let scores: f64 = [batch, heads, queries, keys].map(|size| size as f64).iter().product();
+        scores * self.head_dim() as f64 * if is_backward { 7.0 } else { 2.0 }
+    }
+
+    /// Each head has its own dk, dv and dbias until they are summed, and each thread a band of scores.
+    fn scratch_values(&self) -> u64 {
+        let Shape { batch, heads, queries, keys, is_backward, .. } = self.shape;
+        let of_key = if is_backward {
+            2 * self.head_dim() + self.options.bias.map_or(0, |_| queries as u64)
+        } else {
+            0
+        };
+        (((batch * heads) as u64)
+            .saturating_mul(of_key)
+            .saturating_add(640 * rayon::current_num_threads() as u64))
+        .saturating_mul(keys as u64)
+    }
+
+    fn is_saved(&self, port: usize) -> bool {
+        matches!(port, ports::O | ports::STATISTICS | ports::KEPT)
+    }
+
+    fn random_result(&self) -> Option<&TensorInfo> {
+        let shows_mask = self.options.dropout.is_some_and(|dropout| dropout.shows_mask);
+        self.step.outputs.last().filter(|_| shows_mask && !self.shape.is_backward)
+    }
+
+    fn derive(&self, drawn: &dyn Fn() -> Operands) -> Result<Vec<(usize, Vec<f64>)>> {
+        let (mut derived, mut at) = (Vec::new(), drawn());
+        if at.values[..=ports::V].iter().any(Option::is_none) {
+            return Ok(derived);
+        }
+        if at.are_exact {
+            for (port, values) in [ports::Q, ports::K].into_iter().zip(self.sharpened(&at)?) {
+                at.values[port] = Some(crate::value::Value::new(
+                    &at.value(port).spec,
+                    Some(values.clone().into()),
+                    None,
+                ));
+                derived.push((port, values));
+            }
+        }
+        if self.shape.is_backward {
+            let [o, statistics, ..] = Heads::new(self.shape(&at)?, &at, None)?.attend();
+            derived.extend([(ports::O, o), (ports::STATISTICS, statistics)]);
+        }
+        Ok(derived)
+    }
+}

@@ -1,0 +1,176 @@
+//! A tensor in device memory, and as its user sees it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cudnn::{DataType, TensorSpec};
+use itertools::iproduct;
+
+use crate::layout;
+
+/// Some elements of a tensor's memory, and the element at which they really start.
+pub type Moved = (Range<usize>, usize);
+
+/// How a tensor's values, which the host keeps in logical order, become the bytes that a GPU reads.
+#[derive(Clone)]
+pub struct Storage {
+    /// Its memory. A graph may describe the same memory in another shape.
+    pub spec: TensorSpec,
+    /// Its logical sizes. They leave out padded channels.
+    pub dims: Vec<u64>,
+    /// The groups along axes 0 and 1, each of which is padded at its end.
+    groups: [u64; 2],
+    moves: Option<Arc<dyn Fn() -> Vec<Moved> + Send + Sync>>,
+}
+
+impl From<TensorSpec> for Storage {
+    fn from(spec: TensorSpec) -> Storage {
+        Storage { dims: spec.dims().into(), spec, groups: [1; 2], moves: None }
+    }
+}
+
+impl Storage {
+    /// Only `dims` of it are real. The other channels of each group hold zeros.
+    pub fn padded_from(self, dims: &[u64], groups: [u64; 2]) -> Storage {
+        Storage { dims: dims.into(), groups, ..self }
+    }
+
+    /// Only these parts of it exist, and they lie elsewhere, as the sequences of a ragged tensor do.
+    pub fn moved(self, moves: impl Fn() -> Vec<Moved> + Send + Sync + 'static) -> Storage {
+        Storage { moves: Some(Arc::new(moves)), ..self }
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DataType {
+        self.spec.dtype()
+    }
+
+    /// The number of logical elements.
+    pub fn elements(&self) -> u64 {
+        self.dims.iter().copied().fold(1, u64::saturating_mul)
+    }
+
+    /// Whether its sizes and strides say all, and leave no gaps.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.moves.is_none()
+            && self.spec.lanes() == 1
+            && layout::span(&self.spec) as u64 == self.elements()
+    }
+
+    /// Logical values as the bytes that a GPU reads.
+    pub fn pack(&self, values: &Arc<Vec<f64>>) -> Vec<u8> {
+        fn fill<const N: usize>(spec: &TensorSpec, values: &[f64], bytes: &mut [u8]) {
+            layout::scatter(spec, values, bytes.as_chunks_mut::<N>().0, |value, to| {
+                spec.dtype().encode(value, to)
+            });
+        }
+        let (mut bytes, size) = (vec![0; self.spec.bytes() as usize], self.dtype().bytes());
+        [fill::<1>, fill::<2>, fill::<4>, fill::<8>][size.ilog2() as usize](
+            &self.spec,
+            &self.pad(values),
+            &mut bytes,
+        );
+        self.rearrange(bytes, size as usize, |[described, real]| [described, real])
+    }
+
+    /// The inverse of [`Self::pack`].
+    pub fn unpack(&self, bytes: Vec<u8>) -> Arc<Vec<f64>> {
+        fn read<const N: usize>(spec: &TensorSpec, bytes: &[u8]) -> Vec<f64> {
+            layout::gather(spec, bytes.as_chunks::<N>().0, |from| spec.dtype().decode(from))
+        }
+        let size = self.dtype().bytes();
+        let bytes = self.rearrange(bytes, size as usize, |[described, real]| [real, described]);
+        self.crop(
+            [read::<1>, read::<2>, read::<4>, read::<8>][size.ilog2() as usize](&self.spec, &bytes)
+                .into(),
+        )
+    }
+
+    /// The values with zeros for the parts that do not exist.
+    pub fn existing(&self, values: Arc<Vec<f64>>) -> Arc<Vec<f64>> {
+        if self.moves.is_none() {
+            return values;
+        }
+        let mut memory = vec![0.0; layout::span(&self.spec)];
+        layout::scatter(&self.spec, &self.pad(&values), &mut memory, |value, to| *to = value);
+        let memory = self.rearrange(memory, 1, |[described, _]| [described; 2]);
+        self.crop(layout::gather(&self.spec, &memory, |value| *value).into())
+    }
+
+    /// `direction` picks where each part comes from and goes to, among its described and its real start.
+    fn rearrange<T: Copy + Default>(
+        &self,
+        from: Vec<T>,
+        size: usize,
+        direction: fn([usize; 2]) -> [usize; 2],
+    ) -> Vec<T> {
+        let Some(moves) = &self.moves else { return from };
+        let mut to = vec![T::default(); from.len()];
+        for (part, real) in moves() {
+            let ([source, target], length) = (direction([part.start, real]), part.len() * size);
+            to[target * size..][..length].copy_from_slice(&from[source * size..][..length]);
+        }
+        to
+    }
+
+    /// With zeros for the padded channels.
+    pub(crate) fn pad(&self, values: &Arc<Vec<f64>>) -> Arc<Vec<f64>> {
+        if self.dims == self.spec.dims() {
+            return values.clone();
+        }
+        let (mut padded, mut rest) = (vec![0.0; self.spec.elements() as usize], &values[..]);
+        for plane in self.planes() {
+            let (first, others) = rest.split_at(plane.len());
+            padded[plane].copy_from_slice(first);
+            rest = others;
+        }
+        padded.into()
+    }
+
+    /// The inverse of [`Self::pad`].
+    pub(crate) fn crop(&self, padded: Arc<Vec<f64>>) -> Arc<Vec<f64>> {
+        match self.dims == self.spec.dims() {
+            true => padded,
+            false => Arc::new(self.planes().flat_map(|plane| &padded[plane]).copied().collect()),
+        }
+    }
+
+    /// Where each real channel is among the padded ones.
+    fn planes(&self) -> impl Iterator<Item = Range<usize>> {
+        let (full, pixels) = (self.spec.dims(), self.dims[2..].iter().product::<u64>());
+        let [outer, inner] = [0, 1].map(|axis| {
+            let [real, padded] = [self.dims[axis], full[axis]].map(|size| size / self.groups[axis]);
+            (0..self.dims[axis]).map(move |at| at / real * padded + at % real)
+        });
+        let starts =
+            iproduct!(outer, inner).map(move |(n, c)| ((n * full[1] + c) * pixels) as usize);
+        starts.map(move |start| start..start + pixels as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cudnn::Layout;
+
+    use super::*;
+
+    fn assert_packs(storage: Storage, bytes: &[u8]) {
+        let values = Arc::new((1..=storage.elements()).map(|value| value as f64).collect());
+        assert_eq!(storage.pack(&values), bytes);
+        assert_eq!(storage.unpack(bytes.into()), storage.existing(values));
+    }
+
+    #[test]
+    fn packing_follows_the_strides_and_pads_each_group() {
+        let of = |dims: &[u64], layout| Storage::from(TensorSpec::new(DataType::I8, dims, layout));
+        assert_packs(of(&[1, 2, 3], Layout::ChannelsLast), &[1, 4, 2, 5, 3, 6]);
+        assert_packs(
+            of(&[2, 2], Layout::ChannelsFirst).spec.with_strides(&[1, 3]).into(),
+            &[1, 3, 0, 2, 4],
+        );
+        let vectors = of(&[1, 8, 2], Layout::Vectors(4)).padded_from(&[1, 4, 2], [1, 2]);
+        assert_packs(vectors, &[1, 3, 0, 0, 2, 4, 0, 0, 5, 7, 0, 0, 6, 8, 0, 0]);
+        let ragged = of(&[2, 3], Layout::ChannelsFirst).moved(|| vec![(0..1, 0), (3..5, 1)]);
+        assert_packs(ragged, &[1, 4, 5, 0, 0, 0]);
+    }
+}
