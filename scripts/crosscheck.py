@@ -106,7 +106,8 @@ def expected(problem: Json, data: Tensors) -> Tensors:
         given = inputs("w1", "w2")
         h = functional.relu(convolve(problem, data["x"], data["w1"]))
         y = convolve(problem["second_layer"], h, data["w2"])
-        dy = (y - data["target"]).detach() / (y.numel() / y.shape[1]) ** 0.5
+        loss_scale = float(np.float32((y.numel() / y.shape[1]) ** -0.5))  # A graph's scalar is f32.
+        dy = (y - data["target"]).detach() * loss_scale
         return {"h": h, "dy": dy} | gradients(y, dy, given)
     if problem["op"] == "fprop":
         return fprop(problem, data)

@@ -1,6 +1,8 @@
 //! Attention: o = softmax(q·kᵀ/√D)·v, in one kernel that never stores the scores.
 //!
-//! To cuDNN it is a pattern of plain operations, which this lesson prints. Each option adds a few.
+//! To cuDNN it is a pattern of plain operations, which this lesson prints: try `--mask causal`.
+//! With no option the pattern is the one operation `SdpaFwd`, where cuDNN is new enough to have it.
+//! As in every lesson, `run` and `problem` are the harness: see docs/course/your-own-program.md.
 
 use std::process::ExitCode;
 
@@ -25,33 +27,44 @@ fn main() -> ExitCode {
 }
 
 fn describe(problem: &Attend) -> GraphBuilder {
-    // Sizes are always (B, H, S, D), and strides give the layout. For grouped queries, k and v
-    // simply have fewer heads. A ragged tensor also names one that says where each sequence starts.
+    // Sizes are always (batch, heads, tokens, D), and only the strides give the layout: for
+    // `--layout bshd` they are (tokens·heads·D, D, heads·D, 1). k and v may have fewer heads than q.
     let mut graph = Graph::builder();
-    let ([q], [k, v]) = problem.inputs(&mut graph, ["q"], ["k", "v"]);
-    let packed = |dtype, dims: [u64; 4]| TensorSpec::new(dtype, &dims, Layout::ChannelsFirst);
+    let contiguous = |dtype, dims: [u64; 4]| TensorSpec::new(dtype, &dims, Layout::ChannelsFirst);
+    let [q, k, v] = if problem.ragged {
+        // Ragged sequences follow each other with no padding. Offsets say where each one starts.
+        let starts = contiguous(DataType::I32, [problem.batch + 1, 1, 1, 1]);
+        let [of_q, of_kv] =
+            ["q_offsets", "kv_offsets"].map(|name| graph.tensor(name, starts.clone()));
+        let q = graph.ragged("q", problem.queries(), of_q);
+        [q, graph.ragged("k", problem.keys(), of_kv), graph.ragged("v", problem.keys(), of_kv)]
+    } else {
+        let q = graph.tensor("q", problem.queries());
+        [q, graph.tensor("k", problem.keys()), graph.tensor("v", problem.keys())]
+    };
 
-    // A mask is no tensor. The kernel compares positions, and skips what is wholly hidden.
+    // A causal mask, such as `Mask::Causal`, needs no tensor. The kernel compares positions.
     let mut options = Attention::default();
     options.mask = problem.mask.into();
     options.window = problem.window.map(|keys| keys as u32);
     if problem.lengths.is_some() {
-        // Lengths are data on the GPU, so one plan serves every batch.
-        let spec = packed(DataType::I32, [problem.batch, 1, 1, 1]);
+        // Lengths are inputs like any other, so one plan serves sequences of any length.
+        let spec = contiguous(DataType::I32, [problem.batch, 1, 1, 1]);
         options.lengths =
             Some(["q_lengths", "kv_lengths"].map(|name| graph.tensor(name, spec.clone())));
     }
     if problem.bias {
+        // Its sizes are (1, heads, queries, keys), so the whole batch shares it.
         options.bias = Some(graph.tensor("bias", problem.scores(problem.dtype, 1)));
     }
     if problem.alibi {
         options.slopes =
-            Some(graph.tensor("slopes", packed(DataType::F32, [1, problem.heads, 1, 1])));
+            Some(graph.tensor("slopes", contiguous(DataType::F32, [1, problem.heads, 1, 1])));
     }
     if problem.dropout > 0.0 {
-        // The mask is drawn inside the kernel. It is written out only so that we can check with it.
+        // The kernel draws which weights to keep. It writes those out, as `kept`, only for the check.
         let state = ["dropout_seed", "dropout_offset"]
-            .map(|name| graph.tensor(name, packed(DataType::I64, [1; 4])));
+            .map(|name| graph.tensor(name, contiguous(DataType::I64, [1; 4])));
         options.dropout = Some(Dropout { probability: problem.dropout, state, shows_mask: true });
     }
 
@@ -65,7 +78,6 @@ fn describe(problem: &Attend) -> GraphBuilder {
 
 fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
     require!(problem.op == Pass::Forward, "--op {}: that is run_attention_backward", problem.op);
-    // Newer cuDNNs have one operation for the plainest cases, and building uses it where it can.
     let graph = describe(problem);
     let Some(target) = run.target([&graph]) else { return Ok(()) };
     let graph = graph.build(target)?;
@@ -83,7 +95,8 @@ fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
     run.note("scores_bytes", scores);
 
     let Some(handle) = run.gpu() else { return Ok(()) };
-    // Lengths are bound as numbers, which `bind` checks, since they steer the kernel's addresses.
+    // The inputs are a buffer for each tensor, and a `Vec<i32>` for lengths and offsets, which are
+    // checked before they are uploaded. `Buffers` allocates o and the workspace, and calls `plan.bind`.
     let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
     packs[0].execute(handle)?;
     run.expect(&packs)?;

@@ -2,6 +2,7 @@
 //!
 //! The three tensors between the operations are virtual: they never reach memory. The same
 //! operations, run one by one, write and read each of them, and that is what fusion saves.
+//! As in every lesson, `run` and `problem` are the harness: see docs/course/your-own-program.md.
 
 use std::process::ExitCode;
 
@@ -60,6 +61,7 @@ fn teach(&Args { alpha, alpha2 }: &Args, problem: &Problem, run: &Run) -> Result
     let Some(target) = run.target([&fused]) else { return Ok(()) };
     let graph = fused.build(target)?;
     let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+    // `build_first` stops at the first config that gives a plan.
     let plans = run.verify(&graph, run.filter().build_first(&configs))?;
 
     let mut micros = None;
@@ -75,6 +77,7 @@ fn teach(&Args { alpha, alpha2 }: &Args, problem: &Problem, run: &Run) -> Result
         let workspace = handle.gpu().alloc(plans[0].workspace_bytes() as usize)?;
         let pack = plans[0].bind(buffers, &workspace)?;
         pack.execute(handle)?;
+        // `expect` checks y, and then times the pack.
         micros = Some(run.expect([&pack])?);
     }
 
