@@ -117,7 +117,8 @@ fn bad_shapes_are_named() {
             "run_attention_backward --batch 65535 --heads 65535 --seq-len 16000000 --bias",
             "overflows",
         ),
-        ("run_attention_backward --batch 65535 --heads 65535 --seq-len 160000", "memory"),
+        ("run_attention_backward --batch 65535 --heads 65535 --seq-len 160000", "overflows"),
+        ("run_attention_backward --batch 65535 --heads 65535 --seq-len 1600", "memory"),
         ("run_paged_attention --page-size 12", "--page-size 12"),
         ("run_transformer_block --head-dim 7", "--head-dim 7"),
     ] {

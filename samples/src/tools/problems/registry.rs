@@ -27,7 +27,7 @@ pub const FAMILIES: &[Entry] = &[
 /// A problem, and similar ones to suggest if it has no plan.
 pub type Asked = (Arc<dyn AnyProblem>, Vec<Arc<dyn AnyProblem>>);
 
-/// A [`Drawn`] with its type erased.
+/// A `Drawn` with its type erased.
 #[derive(Debug)]
 pub struct Entry {
     pub name: &'static str,
