@@ -3,6 +3,7 @@
 
     scripts/record_models.py resnet resnet.json.gz     # two training steps of ResNet-50
     scripts/record_models.py transformer blocks.json.gz
+    scripts/record_models.py llama llama.json.gz       # it needs transformers
     scripts/record_models.py jax model.hlo             # the gradient of a convolutional network
 
 Each function is also an example of how to record your own model.
@@ -23,11 +24,13 @@ def trace(model: "nn.Module", batch: "Tensor", file: Path) -> None:
     import torch
 
     def step() -> None:
-        model(batch).float().square().mean().backward()
+        result = model(batch)
+        getattr(result, "logits", result).float().square().mean().backward()
 
     step()  # Benchmark mode searches during the first step, which is no part of a later one.
     with torch.profiler.profile(
         record_shapes=True,
+        with_stack=True,  # This names the modules.
         schedule=torch.profiler.schedule(wait=0, warmup=1, active=2),
         on_trace_ready=lambda profiler: profiler.export_chrome_trace(str(file)),
     ) as profiler:
@@ -55,6 +58,23 @@ def transformer(file: Path) -> None:
     trace(model, torch.randn(4, 256, 512, device="cuda", dtype=torch.bfloat16), file)
 
 
+def llama(file: Path) -> None:
+    import torch
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=8192,
+        hidden_size=1024,
+        intermediate_size=2816,
+        num_hidden_layers=4,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
+    model = transformers.LlamaForCausalLM(config).cuda().bfloat16()
+    trace(model, torch.randint(8192, (4, 1024), device="cuda"), file)
+
+
 def jax_network(file: Path) -> None:
     import jax
 
@@ -74,6 +94,7 @@ def jax_network(file: Path) -> None:
 MODELS: dict[str, Callable[[Path], None]] = {
     "resnet": resnet,
     "transformer": transformer,
+    "llama": llama,
     "jax": jax_network,
 }
 

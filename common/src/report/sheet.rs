@@ -114,8 +114,11 @@ impl Sheet {
 
     /// Reports something that does not change the status.
     pub fn warn(&self, text: impl Display) {
-        output::aside(format_args!("warning: {text}"));
-        self.report(|report| report.warnings.push(text.to_string()));
+        let text = text.to_string();
+        if !self.report(|report| report.warnings.contains(&text)) {
+            output::aside(format_args!("warning: {text}"));
+            self.report(|report| report.warnings.push(text));
+        }
     }
 
     /// Fails the run for a reason that belongs to no plan, and lets it go on.

@@ -13,6 +13,9 @@ use super::{kernel_names, timing};
 use crate::report::status::{Outcome, Status};
 use crate::report::{blame, output};
 
+/// The warning of a run whose timings another process disturbed.
+pub const BUSY_GPU: &str = "another process is using this GPU. Each time is the least of its samples and may still be too long, so no winner is cached";
+
 /// Packs that run one after another.
 pub type Chain = Vec<VariantPack>;
 
@@ -186,6 +189,9 @@ impl Run {
     /// Records the times of a ranking, and returns the fastest pack's place among those that were ranked.
     pub fn winner(&self, ranking: &[cudnn::Timed]) -> Result<usize> {
         self.sheet.set_times(ranking);
+        if ranking.iter().any(|timed| timed.plan.was_timed_on_a_busy_gpu()) {
+            self.warn(BUSY_GPU);
+        }
         Ok(ranking.first().context("no plan could be timed")?.index)
     }
 }

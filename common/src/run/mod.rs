@@ -16,5 +16,5 @@ mod state;
 pub mod stop;
 pub mod timing;
 
-pub use measure::{Chain, execute};
+pub use measure::{BUSY_GPU, Chain, execute};
 pub use state::Run;

@@ -55,7 +55,7 @@ fn describe(problem: &Attend) -> GraphBuilder {
     }
     if problem.bias {
         // Its sizes are (1, heads, queries, keys), so the whole batch shares it.
-        options.bias = Some(graph.tensor("bias", problem.scores(problem.dtype, 1)));
+        options.bias = Some(graph.tensor("bias", problem.bias_spec()));
     }
     if problem.alibi {
         options.slopes =
@@ -86,7 +86,7 @@ fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
     let plans = run.verify(&graph, run.filter().build_first(&configs))?;
 
     // The scores are virtual, and live in registers a tile at a time.
-    let scores = problem.scores(problem.dtype, problem.batch).bytes();
+    let scores = problem.scores().bytes();
     say!(
         "memory   the scores would take {}, and o takes {}",
         bytes(scores),

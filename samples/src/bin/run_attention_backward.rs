@@ -51,7 +51,7 @@ fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
     }
     say!("pattern  {}", graphs[1].tag());
     let plans = run.verify_chain(&graphs, 1)?;
-    let (saved, weights) = (problem.statistics(), problem.scores(problem.dtype, problem.batch));
+    let (saved, weights) = (problem.statistics(), problem.scores());
     say!(
         "saved    {} of statistics, in place of {} of weights",
         bytes(saved.bytes()),
@@ -66,7 +66,9 @@ fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
 
     let run_again = || -> Result<Vec<Vec<u8>>> {
         both()?;
-        let names = ["dq", "dk", "dv"].into_iter().chain(problem.bias.then_some("dbias"));
+        let names = ["dq", "dk", "dv"]
+            .into_iter()
+            .chain((problem.bias && !problem.fixed_bias).then_some("dbias"));
         names.map(|name| Ok(packs[1].buffer(name)?.read()?)).collect()
     };
     let (first, mut repeats) = (run_again()?, true);

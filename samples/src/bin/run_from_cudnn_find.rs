@@ -4,7 +4,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Parser;
 use common::lesson::{Run, Sample, say, short, table};
 use common::ops::conv::Problem;
@@ -52,6 +52,8 @@ fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
         let ranking = cudnn::find(handle, &packs, args.sampling)?;
         let winner = &plans[run.winner(&ranking)?];
         match cache.store(winner, search, run.filter())? {
+            // A win does not count while another process is using the GPU.
+            _ if winner.was_timed_on_a_busy_gpu() => break ranking,
             Stored::AfterMoreWins(more) => {
                 say!("find     {} wins, and needs {more} more to be stored", winner.tag())
             }
@@ -64,8 +66,9 @@ fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
     print_ranking(&ranking, &plans, run);
 
     // What runs is what the cache hands back, as it would be in a later call.
-    let Lookup::Hit(plan) = cache.lookup(&graph, search, run.filter()) else {
-        bail!("the winner was not stored")
+    let plan = match cache.lookup(&graph, search, run.filter()) {
+        Lookup::Hit(plan) => plan,
+        Lookup::Miss(_) => ranking[0].plan.clone(),
     };
     drop(packs);
     let packs = buffers.bind(&[plan])?;

@@ -137,6 +137,10 @@ fn remembered(
         let (winner, choosing) = timed(choose);
         let Some(winner) = winner? else { return Ok(None) };
         first_cost += choosing;
+        if winner.was_timed_on_a_busy_gpu() {
+            // The cache would refuse it, since another plan may be the fastest on a quiet GPU.
+            return Ok(Some(winner));
+        }
         // A file that cannot be written costs only a warning. One that cannot be read has had its own.
         match cache.store(&winner, search, filter) {
             Err(error) if !matches!(why, Miss::Unreadable(_)) => run.warn(error),

@@ -11,6 +11,7 @@ mod environments;
 mod fleet;
 mod layout;
 mod lessons;
+mod models;
 mod nothing_lost;
 mod on_gpu;
 mod pastes;

@@ -13,11 +13,11 @@ use crate::support::{Run, Sandbox, in_parallel, root, run};
 const SAME: &str =
     "--op fprop --input 4,16,40,36 --filter 48,16,3,3 --pad 0 --post-pad 1 --stride 2 --dtype f16";
 
-fn data(name: &str) -> Vec<u8> {
+pub fn data(name: &str) -> Vec<u8> {
     std::fs::read(root().join("samples/tests/data").join(name)).unwrap()
 }
 
-fn text(name: &str) -> String {
+pub fn text(name: &str) -> String {
     let mut text = String::new();
     match name.ends_with(".gz") {
         true => GzDecoder::new(&data(name)[..]).read_to_string(&mut text),
@@ -27,14 +27,18 @@ fn text(name: &str) -> String {
     text
 }
 
-fn list(contents: impl AsRef<[u8]>, flags: &str) -> Run {
+pub fn list(contents: impl AsRef<[u8]>, flags: &str) -> Run {
     let sandbox = Sandbox::new();
     sandbox.write("pasted", contents);
     sandbox.run(&format!("cudnn_profile --list --problems pasted {flags}"))
 }
 
-fn readings() -> [(&'static str, Vec<String>); 4] {
+fn readings() -> [(&'static str, Vec<String>); 7] {
+    let attention = |sizes: &str, op| format!("--family attention {sizes} --op {op}");
     [
+        ("xla-attention.txt", vec![attention("--heads 8 --kv-heads 2 --seq-len 320 --kv-len 640 --dtype f16", "forward")]),
+        ("frontend-attention.txt", vec![attention("--heads 12 --kv-heads 4 --seq-len 512 --mask causal --layout bhsd", "forward")]),
+        ("transformer-engine.txt", ["forward", "backward"].map(|op| attention("--batch 3 --heads 24 --kv-heads 6 --seq-len 384 --head-dim 128 --mask causal --dtype f16", op)).into()),
         ("xla.txt", vec![format!("{SAME} --layout nhwc"), "--op wgrad --input 2,8,30,30 --filter 24,4,5,5 --dtype f32 --layout nchw".into()]),
         ("pytorch-error.txt", vec!["--input 4,16,40,36 --filter 48,16,3,3 --pad 1 --stride 2 --dtype f16 --layout nhwc".into()]),
         ("frontend-error.txt", vec![format!("{SAME} --layout nchw")]),
@@ -61,6 +65,13 @@ fn each_format_reads_alike_behind_any_prefix_colour_or_compression() {
             framed("# ", ""),
             framed(" 3: ", ""),
             framed("[rank1]: ", ""),
+            framed("(Worker pid=7) ", ""),
+            plain
+                .lines()
+                .zip(8..)
+                .map(|(line, number)| format!("{number}:{line}\n"))
+                .join("")
+                .into_bytes(),
             framed("2026-01-02T03:04:05.6789012Z ", ""),
             framed("\x1b[31m", "\x1b[0m"),
             plain.replace(' ', "\u{a0}").into_bytes(),

@@ -159,12 +159,14 @@ impl PlanCache {
     }
 
     /// Records that `plan` won. If the file cannot be updated, the plan is still kept in memory.
+    ///
+    /// A win on a GPU that another process was using does not count.
     pub fn store(&mut self, plan: &Plan, search: Search, filter: &PlanFilter) -> Result<Stored> {
         let key = key(plan.graph(), search, filter);
         let wins = self.wins.entry((key.clone(), plan.tag().clone())).or_default();
-        *wins += 1;
-        if *wins < self.wins_needed {
-            return Ok(Stored::AfterMoreWins(self.wins_needed - *wins));
+        *wins += u32::from(!plan.was_timed_on_a_busy_gpu());
+        if *wins < self.wins_needed || plan.was_timed_on_a_busy_gpu() {
+            return Ok(Stored::AfterMoreWins(self.wins_needed.saturating_sub(*wins).max(1)));
         }
         self.built.insert(key.clone(), plan.clone());
         if let Some(file) = &self.file {

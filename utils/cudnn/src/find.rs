@@ -1,4 +1,5 @@
 use std::str::FromStr;
+use std::sync::atomic::Ordering;
 
 use gpu::{Timer, Timing};
 use itertools::Itertools;
@@ -9,6 +10,8 @@ const MAX_SAMPLES: usize = 100;
 const FIRST_ROUNDS: usize = 3;
 const FINALISTS: usize = 3;
 const FINAL_ROUNDS: usize = 15;
+/// A median this many times its least sample was lengthened from outside.
+const UNSTEADY: f64 = 2.0;
 
 /// How often [`find`] times each plan, after one warm-up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,35 +107,60 @@ pub fn find(handle: &Handle, packs: &[VariantPack], sampling: Sampling) -> Resul
 /// Like [`find`], for plans that have been checked already. It overwrites their outputs and reads none.
 ///
 /// A plan that declines to execute is left out. Any other failure ends the search.
+///
+/// If another process uses the GPU meanwhile, all are timed again. If it still does, each plan gets
+/// the least of its samples, and says so with [`Plan::was_timed_on_a_busy_gpu`].
 pub fn rank(handle: &Handle, packs: &[VariantPack], sampling: Sampling) -> Result<Vec<Timed>> {
-    let runs = packs.iter().map(|pack| move || pack.execute(handle)).collect_vec();
-    let (mut ranking, mut timers) = (Vec::new(), Vec::new());
-    for (index, (pack, run)) in packs.iter().zip(&runs).enumerate() {
-        let timer = match Timer::new(handle.gpu(), run) {
+    let (gpu, runs) = (handle.gpu(), packs.iter().map(|pack| move || pack.execute(handle)));
+    let (runs, mut indices, mut timers) = (runs.collect_vec(), Vec::new(), Vec::new());
+    for (index, run) in runs.iter().enumerate() {
+        match Timer::new(gpu, run) {
             Err(error) if error.is_not_supported() => continue,
-            timer => timer?,
-        };
-        let (micros, samples) = match sampling {
-            Sampling::Race => (f64::INFINITY, 0),
-            _ => sampling.measure(|| timer.sample())?,
-        };
-        ranking.push(Timed { plan: pack.plan().clone(), index, micros, samples, spread: None });
-        timers.push(timer);
-    }
-    if sampling == Sampling::Race {
-        let timings = race(timers.len(), |entrants, rounds| {
-            let timers = entrants.iter().map(|&entrant| &timers[entrant]);
-            match rounds {
-                FIRST_ROUNDS => Timing::in_rounds(timers, rounds),
-                _ => Timing::with_rests(timers, rounds),
-            }
-        })?;
-        for (timed, Timing { micros, spread, samples, .. }) in ranking.iter_mut().zip(timings) {
-            (timed.micros, timed.spread, timed.samples) = (micros, Some(spread), samples);
+            timer => timers.push(timer?),
         }
+        indices.push(index);
     }
-    ranking.sort_by(|a, b| a.micros.total_cmp(&b.micros));
-    Ok(ranking)
+    let (mut times, mut tries) = (None, 0);
+    while times.is_none() && tries < 2 && !gpu.is_shared()? {
+        let (measured, is_steady) = time_all(&timers, sampling)?;
+        tries += 1;
+        // A plan that is unsteady both times is so by nature.
+        times = (!gpu.is_shared()? && (is_steady || tries == 2)).then_some(measured);
+    }
+    let is_busy = times.is_none();
+    let least = || -> Result<Vec<Measured>> {
+        let timings = Timing::in_rounds(&timers, FINAL_ROUNDS)?;
+        Ok(timings.iter().map(|timing| (timing.least, timing.samples, None)).collect())
+    };
+    let timed = |(index, (micros, samples, spread)): (usize, Measured)| {
+        let plan = packs[index].plan().clone();
+        plan.0.was_timed_on_a_busy_gpu.store(is_busy, Ordering::Relaxed);
+        Timed { plan, index, micros, samples, spread }
+    };
+    let ranking = indices.into_iter().zip(times.map_or_else(least, Ok)?).map(timed);
+    Ok(ranking.sorted_by(|a, b| a.micros.total_cmp(&b.micros)).collect())
+}
+
+/// A time, how many samples it rests on, and their spread.
+type Measured = (f64, usize, Option<f64>);
+
+/// Also says whether no plan's samples hint at a better time than the winner's.
+fn time_all(timers: &[Timer<Error>], sampling: Sampling) -> Result<(Vec<Measured>, bool)> {
+    if sampling != Sampling::Race {
+        let times = timers.iter().map(|timer| sampling.measure(|| timer.sample()));
+        return Ok((times.map_ok(|(micros, count)| (micros, count, None)).try_collect()?, true));
+    }
+    let timings = race(timers.len(), |entrants, rounds| {
+        let timers = entrants.iter().map(|&entrant| &timers[entrant]);
+        match rounds {
+            FIRST_ROUNDS => Timing::in_rounds(timers, rounds),
+            _ => Timing::with_rests(timers, rounds),
+        }
+    })?;
+    let best = timings.iter().map(|timing| timing.micros).fold(f64::INFINITY, f64::min);
+    let is_steady = timings.iter().all(|it| it.least >= best || it.micros < UNSTEADY * it.least);
+    let times = timings.iter().map(|it| (it.micros, it.samples, Some(it.spread)));
+    Ok((times.collect(), is_steady))
 }
 
 /// Times all entrants roughly, and the leaders again until the fastest has been timed with care.

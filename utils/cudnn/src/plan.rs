@@ -1,3 +1,4 @@
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ pub(crate) struct Built {
     /// turn has room for its pointers too.
     pub turn: Mutex<Vec<Pointer>>,
     pub needs_fence: bool,
+    pub was_timed_on_a_busy_gpu: AtomicBool,
     graph: Graph,
     /// The descriptor refers to this target's handle, which may not be the graph's.
     _builder: Target,
@@ -112,6 +114,7 @@ impl Plan {
             workspace_bytes: descriptor.get::<i64>(attr!(EXECUTION_PLAN_WORKSPACE_SIZE))? as u64,
             descriptor,
             turn: Mutex::new(vec![Pointer::default(); graph.slots().len()]),
+            was_timed_on_a_busy_gpu: AtomicBool::new(false),
             needs_fence: graph.needs_fence(),
             graph: graph.clone(),
             _builder: target.clone(),
@@ -153,5 +156,11 @@ impl Plan {
     /// The backend descriptor, valid while this plan lives.
     pub fn as_raw(&self) -> cudnn_sys::cudnnBackendDescriptor_t {
         self.0.descriptor.raw()
+    }
+
+    /// Whether another process was using the GPU when [`crate::find`] last timed it. Such a win
+    /// does not count in a [`crate::PlanCache`].
+    pub fn was_timed_on_a_busy_gpu(&self) -> bool {
+        self.0.was_timed_on_a_busy_gpu.load(Ordering::Relaxed)
     }
 }

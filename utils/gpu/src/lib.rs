@@ -26,6 +26,7 @@ mod lent;
 mod nvrtc;
 mod queue;
 mod recording;
+mod sharing;
 mod timer;
 
 pub use buffer::Buffer;

@@ -70,6 +70,8 @@ impl<'work, E: From<Error>> Timer<'work, E> {
 pub struct Timing {
     /// The median, in microseconds.
     pub micros: f64,
+    /// The least, which another process is least likely to have lengthened.
+    pub least: f64,
     /// Half the interquartile range, over the median.
     pub spread: f64,
     /// How many samples it rests on.
@@ -83,7 +85,7 @@ impl Timing {
         let (count, quarter) = (samples.len(), samples.len() / 4);
         let micros = (samples.get(count / 2)? + samples[(count - 1) / 2]) / 2.0;
         let spread = (samples[count - 1 - quarter] - samples[quarter]) / 2.0 / micros;
-        Some(Timing { micros, spread, samples: count })
+        Some(Timing { micros, least: samples[0], spread, samples: count })
     }
 
     /// Samples each timer once in each round, so that a change of clock speed affects all alike.
@@ -153,7 +155,7 @@ mod tests {
     #[test]
     fn an_outlier_moves_neither_median_nor_spread() {
         let timing = Timing::of(vec![10.0, 900.0, 9.0, 11.0, 8.0]);
-        assert_eq!(timing, Some(Timing { micros: 10.0, spread: 0.1, samples: 5 }));
+        assert_eq!(timing, Some(Timing { micros: 10.0, least: 8.0, spread: 0.1, samples: 5 }));
         assert_eq!(Timing::of(Vec::new()), None);
     }
 }

@@ -79,7 +79,7 @@ impl Family for Attend {
                     (other.seq_len.next_multiple_of(64), other.kv_len.next_multiple_of(64))
             },
             |other| other.dropout = 0.0,
-            |other| other.bias = false,
+            |other| (other.bias, other.bias_shape, other.fixed_bias) = (false, None, false),
             |other| other.alibi = false,
             |other| other.ragged = false,
             |other| other.lengths = other.lengths.take().filter(|_| other.ragged),

@@ -35,7 +35,8 @@ impl Attend {
             ["q_lengths", "kv_lengths"]
                 .map(|name| graph.tensor(name, column(DataType::I32, self.batch)))
         });
-        options.bias = self.bias.then(|| graph.tensor("bias", self.scores(self.dtype, 1)));
+        options.bias = self.bias.then(|| graph.tensor("bias", self.bias_spec()));
+        options.bias_is_fixed = self.fixed_bias;
         let slopes = TensorSpec::new(DataType::F32, &[1, self.heads, 1, 1], Layout::ChannelsFirst);
         options.slopes = self.alibi.then(|| graph.tensor("slopes", slopes));
         options.dropout = (self.dropout > 0.0).then(|| {

@@ -75,6 +75,12 @@ pub struct AttentionFlags {
     /// Add a tensor of (1, H, S, KV length) to the scores
     #[arg(long)]
     bias: bool,
+    /// The bias's first two or three sizes, each 1 or the full one [default: 1,H]
+    #[arg(long, value_name = "B,H[,S]")]
+    bias_shape: Option<Sizes>,
+    /// The bias is not learned, as a mask is not, and gets no gradient
+    #[arg(long)]
+    fixed_bias: bool,
     /// Add ALiBi's penalty for distance. With no other mask, this is causal
     #[arg(long)]
     alibi: bool,
@@ -103,6 +109,9 @@ pub struct Attend {
     pub lengths: Option<Sizes>,
     pub ragged: bool,
     pub bias: bool,
+    /// Where it is not (1, H, S).
+    pub bias_shape: Option<Sizes>,
+    pub fixed_bias: bool,
     pub alibi: bool,
     pub dropout: f64,
     pub dtype: DType,
@@ -152,6 +161,8 @@ impl HeadFlags {
             window: None,
             ragged: false,
             bias: false,
+            bias_shape: None,
+            fixed_bias: false,
             alibi: false,
             dropout: 0.0,
             layout: Order::Bshd,
@@ -162,7 +173,8 @@ impl HeadFlags {
 
 impl AttentionFlags {
     pub(super) fn checked(self) -> Result<Attend, Invalid> {
-        let AttentionFlags { window, ragged, bias, alibi, dropout, layout, op, .. } = self;
+        let AttentionFlags { window, ragged, fixed_bias, alibi, dropout, layout, op, .. } = self;
+        let bias = self.bias || fixed_bias || self.bias_shape.is_some();
         let longest = self.lengths.as_ref().and_then(|lengths| lengths.0.iter().copied().max());
         let seq_len = self.seq_len.or(longest).unwrap_or(256);
         let plain = self.heads.attend([seq_len, self.kv_len.unwrap_or(seq_len)], self.lengths)?;
@@ -180,11 +192,39 @@ impl AttentionFlags {
         );
         let looks_back = self.mask == Mask::None && (window.is_some() || alibi);
         let mask = if looks_back { Mask::Causal } else { self.mask };
-        Ok(Attend { mask, window, ragged, bias, alibi, dropout, layout, op, ..plain })
+        let bias_shape =
+            self.bias_shape.map(|shape| plain.bias_shape_of(shape)).transpose()?.flatten();
+        Ok(Attend {
+            mask,
+            window,
+            ragged,
+            bias,
+            bias_shape,
+            fixed_bias,
+            alibi,
+            dropout,
+            layout,
+            op,
+            ..plain
+        })
     }
 }
 
 impl Attend {
+    /// A bias's leading sizes in their shortest spelling.
+    fn bias_shape_of(&self, mut shape: Sizes) -> Result<Option<Sizes>, Invalid> {
+        let full = [self.batch, self.heads, self.seq_len];
+        require!(
+            (2..=3).contains(&shape.0.len())
+                && shape.0.iter().zip(full).all(|(size, full)| [1, full].contains(size)),
+            "--bias-shape {shape}: expected two or three sizes, each 1 or that of {full:?}"
+        );
+        if shape.0.get(2) == Some(&self.seq_len) {
+            shape.0.pop();
+        }
+        Ok(Some(shape).filter(|shape| shape.0 != [1, self.heads]))
+    }
+
     /// How many queries and keys a sequence has.
     pub(super) fn lengths_of(&self, sequence: usize) -> [u64; 2] {
         let length = self.lengths.as_ref().map_or(u64::MAX, |lengths| lengths.0[sequence]);
@@ -217,9 +257,16 @@ impl Attend {
         self.rows([self.batch, self.kv_heads, self.kv_len])
     }
 
-    /// The bias (with a batch of 1) or the mask that dropout drew.
-    pub fn scores(&self, dtype: DType, batch: u64) -> TensorSpec {
-        Layout::Nchw.spec(dtype, &[batch, self.heads, self.seq_len, self.kv_len])
+    pub fn bias_spec(&self) -> TensorSpec {
+        let mut dims = [1, self.heads, self.seq_len, self.kv_len];
+        let given = self.bias_shape.iter().flat_map(|shape| &shape.0);
+        dims.iter_mut().zip(given).for_each(|(size, given)| *size = *given);
+        Layout::Nchw.spec(self.dtype, &dims)
+    }
+
+    /// The scores, if they were stored.
+    pub fn scores(&self) -> TensorSpec {
+        Layout::Nchw.spec(self.dtype, &[self.batch, self.heads, self.seq_len, self.kv_len])
     }
 
     pub fn statistics(&self) -> TensorSpec {

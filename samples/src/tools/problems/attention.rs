@@ -48,6 +48,7 @@ impl Drawn for Attend {
             dice.maybe(5, |dice| format!("--window {}", dice.size(200))),
             dice.maybe(4, |dice| format!("--lengths {} {}", lengths(dice), dice.pick(&["", "--ragged"]))),
             dice.maybe(3, |dice| dice.pick(&["--bias", "--alibi", "--dropout 0.25"]).into()),
+            dice.maybe(6, |dice| format!("--bias-shape {},1 {}", dice.pick(&[1, batch]), dice.pick(&["", "--fixed-bias"]))),
             dice.maybe(3, |_| "--layout bhsd".into()),
         ]
         .join(" ")

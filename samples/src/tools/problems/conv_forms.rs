@@ -10,8 +10,6 @@ use super::drawn::Form;
 use common::numbers::dims::{Layout, commas};
 use common::ops::conv::{Mode, Op, Problem};
 
-const CHANNELS_LAST: &str =
-    "model.to(memory_format=torch.channels_last), and the same for its input";
 /// The fast engines count a tensor's elements in an i32.
 const MOST_ELEMENTS: u64 = i32::MAX as u64;
 const UNFOLDED: [u64; 2] = [1, 1];
@@ -29,14 +27,19 @@ pub fn forms(original: &Problem) -> Vec<Form> {
         let is_the_same = [&last.input, &last.output].iter().all(|dims| dims[1] == 1);
         let obstacle =
             is_the_same.then(|| "with one channel, both layouts are the same memory".into());
+        let suffix = if last.input.len() == 5 { "_3d" } else { "" };
+        let change = format!(
+            "model.to(memory_format=torch.channels_last{suffix}), and the same for its input"
+        );
         forms.push(Form {
             obstacle,
-            ..form(original, &last, UNFOLDED, "channels last", CHANNELS_LAST)
+            converts_once: last.input.len() > 3,
+            ..form(original, &last, UNFOLDED, "channels last", &change)
         });
     }
     if original.groups == 1 {
         forms.extend(padded(original, &last));
-        forms.extend(as_product(original, &last));
+        forms.extend(as_one_patch(original).unwrap_or_else(|| as_product(original, &last)));
     }
     forms.extend(
         [original, &last].into_iter().dedup().filter_map(|whole| in_parts(original, whole)),
@@ -62,6 +65,7 @@ fn form(
         conversions: names
             .filter_map(|name| Some((name, folding(original, problem, fold, name)?)))
             .collect(),
+        converts_once: false,
         parts: 1,
         split: &[],
         obstacle: (waste > 8.0 && problem.flops() > 1e11)
@@ -148,14 +152,38 @@ fn as_product(original: &Problem, last: &Problem) -> Vec<Form> {
     let as_channels = (!has_one_tap).then(|| {
         form(original, &problem, fold, "patches as channels of a 1×1 convolution", &change)
     });
-    let obstacle = (last.dtype.bytes() != 2 || last.alpha != 1.0)
-        .then(|| "only in f16 and bf16 does a matmul round as the convolution does".into());
     let product = Form {
         graph: product(&problem),
-        obstacle,
+        obstacle: rounds_apart(last),
         ..form(original, &problem, fold, "a matmul", &change)
     };
     as_channels.into_iter().chain([product]).collect()
+}
+
+/// A filter as large as its image sees it whole, so in either layout the memory is two matrices already.
+fn as_one_patch(original: &Problem) -> Option<Vec<Form>> {
+    let [k, c] = [original.filter[0], original.filter[1..].iter().product()];
+    let is_one_patch = original.input[2..] == original.filter[2..]
+        && c > original.filter[1]
+        && original.mode == Mode::Correlation
+        && original.pad.iter().chain(&original.post_pad).all(|&pad| pad == 0);
+    let flat = original.with(|flat| {
+        (flat.input, flat.filter) = (vec![flat.input[0], c, 1, 1], vec![k, c, 1, 1]);
+        (flat.pad, flat.post_pad) = (vec![0], vec![0]);
+        (flat.stride, flat.dilation, flat.layout) = (vec![1], vec![1], Layout::Nhwc);
+    });
+    let flat = flat.ok().filter(|_| is_one_patch)?;
+    let change = "F.linear(x.flatten(1), conv.weight.flatten(1), conv.bias)";
+    let named =
+        |name| Form { conversions: Vec::new(), ..form(original, &flat, UNFOLDED, name, change) };
+    let product =
+        Form { graph: product(&flat), obstacle: rounds_apart(original), ..named("a matmul") };
+    Some(vec![named("patches as channels of a 1×1 convolution"), product])
+}
+
+fn rounds_apart(problem: &Problem) -> Option<String> {
+    (problem.dtype.bytes() != 2 || problem.alpha != 1.0)
+        .then(|| "only in f16 and bf16 does a matmul round as the convolution does".into())
 }
 
 /// A channels-last convolution with one tap: y = x·wᵀ, with one row of x and y for each pixel.
@@ -278,6 +306,15 @@ mod tests {
                 form.graph.validate().is_ok() && form.in_pytorch.contains("nn.Linear(768, 768)")
             );
         }
+    }
+
+    #[test]
+    fn a_video_patch_embedding_is_advised_channels_last_and_as_a_matmul() {
+        let forms =
+            of("--input 4096,3,2,16,16 --filter 1280,3,2,16,16 --stride 2,16,16 --layout nchw");
+        assert!(forms[0].in_pytorch.contains("channels_last_3d"));
+        let last = forms.last().unwrap();
+        assert_eq!((&*last.graph.tag(), last.conversions.len()), ("Matmul", 0));
     }
 
     #[test]

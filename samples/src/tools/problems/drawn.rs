@@ -72,6 +72,8 @@ pub struct Form {
     pub problem: Arc<dyn AnyProblem>,
     pub graph: GraphBuilder,
     pub conversions: Vec<(&'static str, Folding)>,
+    /// Whether a whole model can stay in this form, so that no layer converts.
+    pub converts_once: bool,
     /// How often the graph runs, each time on the next equal share of the tensors in `split`.
     pub parts: u64,
     pub split: &'static [&'static str],

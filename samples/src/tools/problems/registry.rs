@@ -36,6 +36,7 @@ pub struct Entry {
     /// Its usual problem, as changed by those flags.
     pub read: fn(&ArgMatches) -> Result<Asked, Invalid>,
     pub parse: fn(&str) -> Result<Asked, Invalid>,
+    pub parse_alone: fn(&str) -> Result<Arc<dyn AnyProblem>, Invalid>,
     pub cases: fn() -> Vec<Case>,
     pub random: fn(&mut Dice) -> String,
     pub findings: fn(cudnn::Build) -> Vec<Finding>,
@@ -55,6 +56,7 @@ impl Entry {
                 F::from_flags(flags, Some(&F::parse(F::USUAL)?)).map(erased)
             },
             parse: |flags| F::parse(flags).map(erased),
+            parse_alone: |flags| Ok(Arc::new(F::parse(flags)?)),
             cases: F::cases,
             random: F::random,
             findings: F::findings,
@@ -89,6 +91,10 @@ impl Task {
     /// The problem, and similar ones.
     pub fn read(&self) -> Result<Asked, Invalid> {
         (family(&self.family)?.parse)(&self.flags)
+    }
+
+    pub fn problem(&self) -> Result<Arc<dyn AnyProblem>, Invalid> {
+        (family(&self.family)?.parse_alone)(&self.flags)
     }
 
     pub fn forms(&self) -> Vec<Form> {

@@ -56,6 +56,7 @@ pub fn measure(
             gain: best_micros / time_us,
             gain_with_conversion: best_micros / with_conversion_us,
             in_pytorch: form.in_pytorch,
+            converts_once: form.converts_once,
         }),
     })
 }

@@ -22,6 +22,7 @@ pub enum Families {
     Conv,
     Matmul,
     Norm,
+    Pooling,
     Attention,
     All,
 }
@@ -30,6 +31,7 @@ common::spelled!(Families {
     Conv: "conv",
     Matmul: "matmul",
     Norm: "norm",
+    Pooling: "pooling",
     Attention: "attention",
     All: "all"
 });
@@ -50,6 +52,8 @@ pub fn command() -> Command {
     let about = "Check and time every plan for your layers, and say why the best one is best";
     let family =
         value_of("--family").and_then(|name| name.parse().ok()).and_then(Families::with_own_flags);
+    // A source's own sizes take the place of a family's flags.
+    let family = family.filter(|_| value_of("--problems").or(value_of("--problem")).is_none());
     let (add_flags, shapes): (fn(Command) -> Command, Vec<clap::Id>) = match family {
         Some(family) => (
             family.flags,
@@ -67,7 +71,7 @@ pub fn command() -> Command {
     })
 }
 
-#[derive(Default, clap::Args)]
+#[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct ConvArgs {
     #[command(flatten)]
@@ -75,26 +79,33 @@ pub struct ConvArgs {
     /// fprop, dgrad, wgrad or all [default: fprop, or what the source says]
     #[arg(long, value_parser = operations)]
     pub op: Option<&'static [Op]>,
+    /// The batch, where an ONNX model or a config.json leaves it open
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
+    pub batch: Option<u64>,
+    /// The length of a sequence, likewise
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 31))]
+    pub seq_len: Option<u64>,
 }
 
 #[derive(Parser)]
 #[command(after_help = "Examples:
   cudnn_profile --input 32,3,224,224 --filter 64,3,7,7 --pad 3 --stride 2 --op all --advise
   cudnn_profile --problems step.trace.json.gz --advise --html report.html
+  cudnn_profile --problems config.json --batch 4 --seq-len 2048
   cudnn_profile --problems error.txt
   cudnn_profile --problem mb32ic256ih14oc256kh3ph1 --tune 3
   cudnn_profile --family attention --seq-len 2048 --mask causal --op backward")]
 pub struct Args {
-    /// A PyTorch trace, cuDNN's log, an HLO dump, a pasted error or benchdnn descriptors; - is stdin. It may be repeated
+    /// A PyTorch trace, an ONNX model, a config.json, a log, an HLO dump, a pasted error or a list of problems; - is stdin. It may be repeated
     #[arg(long, value_name = "FILE")]
     pub problems: Vec<PathBuf>,
     /// The same, as text. It may be repeated
     #[arg(long, value_name = "TEXT", conflicts_with = "problems", allow_hyphen_values = true)]
     pub problem: Vec<String>,
-    /// conv, matmul, norm, attention or all. It also decides the problem's flags [default: all, and conv for cuDNN's log]
+    /// conv, matmul, norm, pooling, attention or all. It also decides the problem's flags [default: all, and conv for cuDNN's log]
     #[arg(long)]
     pub family: Option<Families>,
-    /// Only print the problems that were read
+    /// Only print the problems that were read, in a form that --problems reads back
     #[arg(long)]
     pub list: bool,
     /// Go on to search engines and knobs for this long on each problem

@@ -16,7 +16,8 @@ const LETTER: [f64; 2] = [7.5, 14.0];
 pub fn page(
     environment: &Environment,
     results: &[CaseResult],
-    step: Option<Step>,
+    steps: Option<u64>,
+    coverage: &[String],
     verdict: &str,
 ) -> anyhow::Result<String> {
     let least = |result: &CaseResult| result.least_micros().unwrap_or(0.0) * result.count as f64;
@@ -35,7 +36,9 @@ pub fn page(
         "environment": environment,
         "cudnn": environment.cudnn_version.map(|version| cudnn::Version(version).to_string()),
         "verdict": verdict,
-        "step": step.map(|step| step.sentence()),
+        "coverage": coverage,
+        "step": Step::of(results, steps).map(|step| step.sentence()),
+        "savings": step::savings(results, steps).iter().map(step::Saving::sentence).collect_vec(),
         "is_trace": results.iter().any(|result| result.recorded_us.is_some()),
         "layers": layers.collect_vec(),
         "plot": roofline_plot(results),
@@ -160,7 +163,7 @@ mod tests {
                 .zip(PLOT)
                 .all(|(at, size)| (0.0..size).contains(&at.as_f64().unwrap()))
         );
-        let page = page(&Environment::default(), &results, None, "passed").unwrap();
+        let page = page(&Environment::default(), &results, None, &[], "passed").unwrap();
         assert!(page.contains("<title>&lt;b&gt; fprop: 40.0 TFLOP") && page.contains("1.20×"));
     }
 }

@@ -1,6 +1,8 @@
 //! The problems that the command line asks for.
 
-use std::path::PathBuf;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
 
 use anyhow::Result;
 use clap::{ArgMatches, FromArgMatches};
@@ -13,7 +15,8 @@ use tools::problems::Task;
 
 use crate::args::{Args, ConvArgs, Families};
 use crate::case::Case;
-use crate::read::{self, Found};
+use crate::coverage::Kernels;
+use crate::read::{self, Found, Given};
 
 #[derive(Default)]
 pub struct Input {
@@ -25,50 +28,58 @@ pub struct Input {
     pub accounts: Vec<String>,
     /// How many steps the traces cover.
     pub steps: Option<u64>,
+    pub kernels: Kernels,
+    /// Where each problem of a log or a model is among the cases.
+    positions: HashMap<Task, usize>,
 }
 
 pub fn read(args: &Args, matches: &ArgMatches) -> Result<Input> {
     let has_sources = !args.problems.is_empty() || !args.problem.is_empty();
-    let conv = match args.family.and_then(Families::with_own_flags) {
-        Some(family) if !has_sources => {
-            let task =
-                Task { family: family.name.into(), flags: (family.read)(matches)?.0.flags() };
-            return Ok(Input { cases: vec![Case::new(task)], ..Input::default() });
-        }
-        Some(_) => ConvArgs::default(),
-        None => ConvArgs::from_arg_matches(matches)?,
-    };
+    if let Some(family) = args.family.and_then(Families::with_own_flags).filter(|_| !has_sources) {
+        let task = Task { family: family.name.into(), flags: (family.read)(matches)?.0.flags() };
+        return Ok(Input { cases: vec![Case::new(task)], ..Input::default() });
+    }
+    let conv = ConvArgs::from_arg_matches(matches)?;
+    let (ShapeFlags { dtype, layout, .. }, ConvArgs { batch, seq_len, .. }) = (&conv.shape, &conv);
     let base = conv.shape.apply(&Problem::parse(Problem::USUAL)?)?;
-    let mut input = Input::default();
-    let mut add = |source: &str, found| input.add(source, found, args.family, &conv);
+    let given = Given { base, dtype: *dtype, layout: *layout, batch: *batch, seq_len: *seq_len };
+    let (mut input, mut takes_sizes) = (Input::default(), false);
+    let mut add = |source: &str, bytes: &mut dyn Read| {
+        let found = read::read(source, bytes, &given)?;
+        takes_sizes |= found.takes_sizes;
+        input.add(source, found, args.family, &conv)
+    };
     for path in &args.problems {
-        let open = |path: &PathBuf| {
-            std::fs::File::open(path)
-                .map_err(|cause| Invalid(format!("--problems {}: {cause}", path.display())))
-        };
-        let source =
-            if path.as_os_str() == "-" { "stdin".into() } else { path.display().to_string() };
-        let found = if path.as_os_str() == "-" {
-            read::read(&source, std::io::stdin(), &base)
-        } else {
-            read::read(&source, open(path)?, &base)
-        };
-        add(&source, found?)?;
+        let unopened = |cause| Invalid(format!("--problems {}: {cause}", path.display()));
+        match path.as_os_str() == "-" {
+            true => add("stdin", &mut std::io::stdin())?,
+            false => add(&path.display().to_string(), &mut File::open(path).map_err(unopened)?)?,
+        }
     }
     if !args.problem.is_empty() {
-        add("--problem", read::read("--problem", args.problem.join("\n").as_bytes(), &base)?)?;
+        add("--problem", &mut args.problem.join("\n").as_bytes())?;
     }
+    require!(
+        takes_sizes || batch.or(*seq_len).is_none(),
+        "--batch and --seq-len fill in what an ONNX model or a config.json leaves open, and nothing here is open"
+    );
     if !has_sources {
-        input.cases = with_operations(Case::of(&base), &conv)?;
+        input.cases = with_operations(Case::of(&given.base), &conv);
+    }
+    if !input.cases.iter().any(|case| case.origin.is_spelled_out && case.task.family == "attention")
+    {
+        input.cases.iter_mut().for_each(|case| case.origin.shared_us = 0.0);
     }
     Ok(input)
 }
 
-fn with_operations(case: Case, conv: &ConvArgs) -> Result<Vec<Case>> {
-    let problem = Problem::parse(&case.task.flags)?;
-    let with =
-        |&op| Case { task: Case::of(&Problem { op, ..problem.clone() }).task, ..case.clone() };
-    Ok(conv.op.unwrap_or(&[Op::Fprop]).iter().map(with).collect())
+/// The case of a forward convolution, for each operation that is asked for.
+fn with_operations(case: Case, conv: &ConvArgs) -> Vec<Case> {
+    let with = |op| {
+        let flags = case.task.flags.replacen("--op fprop", &format!("--op {op}"), 1);
+        Case { task: Task { flags, ..case.task.clone() }, ..case.clone() }
+    };
+    conv.op.unwrap_or(&[Op::Fprop]).iter().map(with).collect()
 }
 
 impl Input {
@@ -82,7 +93,7 @@ impl Input {
     ) -> Result<()> {
         let ShapeFlags { dtype, layout, mode, .. } = conv.shape;
         require!(
-            found.is_descriptors || (dtype.is_none() && layout.is_none() && mode.is_none()),
+            found.takes_types || (dtype.is_none() && layout.is_none() && mode.is_none()),
             "{source} gives each problem's own --dtype, --layout and --mode"
         );
         let families = asked.unwrap_or(if found.is_log { Families::Conv } else { Families::All });
@@ -92,14 +103,11 @@ impl Input {
                     || ops.iter().any(|op| case.task.flags.contains(&format!("--op {op} ")))
             })
         };
-        let named = std::mem::take(&mut found.cases).into_iter().filter(has_op).map(Ok);
-        let set = std::mem::take(&mut found.without_op)
-            .into_iter()
-            .map(|case| with_operations(case, conv))
-            .flatten_ok();
-        let all: Vec<Case> = named.chain(set).try_collect()?;
+        let named = std::mem::take(&mut found.cases).into_iter().filter(has_op);
+        let open = std::mem::take(&mut found.without_op).into_iter();
+        let all = named.chain(open.flat_map(|case| with_operations(case, conv)));
         let (cases, others): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|case| families.include(&case.task.family));
+            all.partition(|case| families.include(&case.task.family));
 
         let left_out = match &others[..] {
             [] => String::new(),
@@ -110,7 +118,7 @@ impl Input {
             "{source} has no {} with this --op and --family{left_out}",
             if families == Families::Conv { "convolution" } else { "problem" }
         );
-        if !found.is_descriptors {
+        if !found.is_typed {
             let unread = if found.other_graphs > 0 {
                 format!(
                     "; {} of no family that is profiled",
@@ -122,26 +130,27 @@ impl Input {
             self.accounts.push(format!("{source}: {}{unread}{left_out}", census(&cases)));
         }
         self.other_graphs += found.other_graphs + others.iter().map(|case| case.count).sum::<u64>();
-        self.complaints.extend(found.complaints(source));
-        if found.steps == Some(0) {
+        self.complaints.extend(found.complaints.lines(source));
+        if found.steps.iter().flatten().any(|&steps| steps == 0) {
             self.accounts.push(format!(
                 "{source} marks no steps with profiler.step(), so all of it counts as one"
             ));
         }
-        self.steps = self
-            .steps
-            .into_iter()
-            .chain(found.steps.map(|steps| steps.max(1)))
-            .reduce(|a, b| a + b);
+        for steps in found.steps.into_iter().flatten() {
+            *self.steps.get_or_insert(0) += steps.max(1);
+        }
+        self.kernels.absorb(found.kernels);
 
-        // A problem that two logs or traces have is one case.
-        let earlier = if found.is_descriptors { 0 } else { self.cases.len() };
+        // A problem that two logs or traces have is one case. A list's entries stay as they were typed.
         for case in cases {
-            match self.cases[..earlier]
-                .iter_mut()
-                .find(|old| old.name.is_empty() && old.task == case.task)
-            {
-                Some(old) => old.absorb(&case),
+            let end = self.cases.len();
+            let position = if found.is_typed {
+                end
+            } else {
+                *self.positions.entry(case.task.clone()).or_insert(end)
+            };
+            match self.cases.get_mut(position) {
+                Some(known) => known.absorb(&case),
                 None => self.cases.push(case),
             }
         }

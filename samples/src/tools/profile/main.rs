@@ -3,6 +3,7 @@
 mod advise;
 mod args;
 mod case;
+mod coverage;
 mod html;
 mod input;
 mod outputs;
@@ -29,6 +30,7 @@ use common::run::{entry, stop};
 use common::{child, require, say};
 use indicatif::{ProgressBar, ProgressStyle};
 use itertools::Itertools;
+use rayon::prelude::*;
 use serde_json::{Value, json};
 use tools::worker::Worker;
 use verify::Checker;
@@ -42,7 +44,7 @@ use crate::supervisor::Outcome;
 
 fn main() -> ExitCode {
     let mut report = json!({"schema": SCHEMA, "sample": env!("CARGO_BIN_NAME"), "status": null, "reason": null, "environment": null,
-                            "problems": [], "other_graphs": 0, "warnings": [], "results": [], "step": null});
+                            "coverage": null, "left_out": [], "savings": [], "problems": [], "other_graphs": 0, "warnings": [], "results": [], "step": null});
     let (status, reason) = match run(&mut report) {
         Ok(None) => ("listed".to_owned(), None),
         Ok(Some((status, verdict))) => {
@@ -69,13 +71,23 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     let matches = entry::parse(env!("CARGO_BIN_NAME"), args::command())?;
     let args = Args::from_arg_matches(&matches)?;
     worker::serve_if_worker(&args);
-    let Input { cases, other_graphs, complaints, accounts, steps } = input::read(&args, &matches)?;
+    let Input { cases, other_graphs, complaints, accounts, steps, kernels, .. } =
+        input::read(&args, &matches)?;
     complaints.iter().for_each(|complaint| output::aside(format_args!("warning: {complaint}")));
-    (report["problems"], report["other_graphs"], report["warnings"]) =
-        (cases.iter().map(Case::json).try_collect()?, other_graphs.into(), json!(complaints));
-    accounts.iter().for_each(|account| say!("read     {account}"));
+    let problems: Vec<Value> = cases.par_iter().map(Case::json).collect::<Result<_, _>>()?;
+    let coverage = kernels.account(&cases);
+    let accounts = accounts.iter().map(|account| format!("read     {account}"));
+    // In a list they are comments, so that it can be read back.
+    let mark = if args.list { "# " } else { "" };
+    coverage.iter().cloned().chain(accounts).for_each(|line| say!("{mark}{line}"));
     if args.list {
-        cases.iter().for_each(print::listed);
+        cases.iter().zip(&problems).for_each(|(case, json)| print::listed(case, &json["defects"]));
+    }
+    (report["coverage"], report["left_out"]) =
+        (json!(kernels.coverage(&cases)), json!(kernels.largest()));
+    (report["problems"], report["other_graphs"], report["warnings"]) =
+        (problems.into(), other_graphs.into(), json!(complaints));
+    if args.list {
         return Ok(None);
     }
     require!(
@@ -96,7 +108,7 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     if args.flags.load.is_some() {
         Checker::new(cases[0].task.read()?.0.computation()?, args.flags.source()).given()?;
     }
-    let mut outputs = Outputs::open(&args, steps)?;
+    let mut outputs = Outputs::open(&args, steps, coverage)?;
 
     child::catch_interrupts()?;
     let progress = ProgressBar::new(cases.len() as u64).with_style(ProgressStyle::with_template(
@@ -160,6 +172,9 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
             outcome.environment.cudnn_path.as_deref().unwrap_or_default()
         );
         step.iter().for_each(|step| say!("step     {}", step.sentence()));
+        let savings = step::savings(&outcome.results, steps);
+        savings.iter().for_each(|saving| say!("save     {}", saving.sentence()));
+        report["savings"] = json!(savings);
         report["step"] = json!(step);
         outputs.save(&outcome, &cases, &format!("{status}: {verdict}"))?;
     } else {

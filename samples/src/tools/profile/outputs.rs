@@ -9,7 +9,6 @@ use tools::errata_file::ErrataFile;
 
 use crate::args::Args;
 use crate::case::Case;
-use crate::step::Step;
 use crate::supervisor::Outcome;
 use crate::{html, print};
 
@@ -18,13 +17,14 @@ pub struct Outputs {
     html: Option<PathBuf>,
     errata: Option<ErrataFile>,
     steps: Option<u64>,
+    coverage: Vec<String>,
     /// How many results the errata have been given.
     seen: usize,
 }
 
 impl Outputs {
     /// A file that cannot be written is better refused now than after an hour's tuning.
-    pub fn open(args: &Args, steps: Option<u64>) -> Result<Outputs> {
+    pub fn open(args: &Args, steps: Option<u64>, coverage: Vec<String>) -> Result<Outputs> {
         args.flags.filter()?;
         let errata = args
             .write_errata
@@ -35,7 +35,14 @@ impl Outputs {
             .into_iter()
             .flatten()
             .try_for_each(|file| files::require_writable(file))?;
-        Ok(Outputs { csv: args.csv.clone(), html: args.html.clone(), errata, steps, seen: 0 })
+        Ok(Outputs {
+            csv: args.csv.clone(),
+            html: args.html.clone(),
+            errata,
+            steps,
+            coverage,
+            seen: 0,
+        })
     }
 
     pub fn save(
@@ -50,7 +57,7 @@ impl Outputs {
         if let Some(file) = &self.html {
             files::write(
                 file,
-                html::page(environment, results, Step::of(results, self.steps), verdict)?,
+                html::page(environment, results, self.steps, &self.coverage, verdict)?,
             )?;
         }
         let Some(errata) = &mut self.errata else { return Ok(()) };
@@ -76,7 +83,7 @@ impl Outputs {
 
 /// Empties an earlier run's reports, which would pass for this one's. Other files are left alone.
 pub fn withdraw(verdict: &str) -> Result<()> {
-    let page = html::page(&Environment::default(), &[], None, verdict)?.into_bytes();
+    let page = html::page(&Environment::default(), &[], None, &[], verdict)?.into_bytes();
     let title = page.windows(14).position(|words| words == b"cudnn_profile:").unwrap_or(0);
     let headings = print::csv(&[])?;
     for (flag, start, empty) in

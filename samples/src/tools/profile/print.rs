@@ -10,8 +10,9 @@ use common::report::plan_table::{self, short};
 use common::run::kernel_names::brief;
 use common::say;
 use itertools::Itertools;
+use serde_json::Value;
 
-use crate::case::Case;
+use crate::case::{Case, WITHOUT_TF32};
 use crate::result::CaseResult;
 use crate::step;
 
@@ -21,13 +22,16 @@ const QUIET: Duration = Duration::from_secs(2);
 const WORTHWHILE: f64 = 1.05;
 
 /// One line of `--list`.
-pub fn listed(case @ Case { task, name, count, recorded_us }: &Case) {
+pub fn listed(Case { task, name, count, recorded_us, origin }: &Case, defects: &Value) {
     let family =
         if task.family == "conv" { String::new() } else { format!("--family {} ", task.family) };
-    let recorded =
-        recorded_us.map_or(String::new(), |micros| format!(", {micros:.1} µs in the trace"));
-    let defects = case.defects().iter().map(|id| format!(", meets the known defect {id}")).join("");
-    say!("{family}{}  # {name:?} ×{count}{recorded}{defects}", task.flags);
+    let defects = defects.as_array().into_iter().flatten().filter_map(Value::as_str);
+    let remarks = (recorded_us.map(|micros| format!("{micros:.1} µs in the trace")).into_iter())
+        .chain(origin.is_spelled_out.then(|| "spelled out in the model".into()))
+        .chain(origin.no_tf32.then(|| WITHOUT_TF32.into()))
+        .chain(defects.map(|id| format!("meets the known defect {id}")));
+    let remarks = remarks.map(|remark| format!(", {remark}")).join("");
+    say!("{family}{}  # {} ×{count}{remarks}", task.flags, Value::from(name.as_str()));
 }
 
 /// Shows a slow problem's plans as they are checked.
@@ -123,6 +127,9 @@ pub fn details(result: &CaseResult, with_plans: bool, all: bool) {
     }
     for advice in result.advice.iter().filter(|advice| advice.gain >= WORTHWHILE) {
         say!("PyTorch  for {}: {}", advice.form, advice.in_pytorch);
+    }
+    if result.origin.costs_precision {
+        say!("note     these plans compute with less precision than the model did");
     }
     result.not_tried.iter().for_each(|form| say!("untried  {}: {}", form.form, form.reason));
     result.warnings.iter().for_each(|warning| say!("warning: {warning}"));

@@ -10,7 +10,7 @@ use cudnn::defects::{self, Defect};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::case::Case;
+use crate::case::{Case, Origin};
 
 /// The ceilings of this GPU for one type, as measured in this run.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -31,6 +31,8 @@ pub struct Advice {
     pub gain: f64,
     pub gain_with_conversion: f64,
     pub in_pytorch: String,
+    /// Whether a whole model can stay in this form, so that no layer converts.
+    pub converts_once: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -50,6 +52,8 @@ pub struct CaseResult {
     pub section: Section,
     /// The GPU's time for all its occurrences, where a trace recorded it.
     pub recorded_us: Option<f64>,
+    #[serde(flatten)]
+    pub origin: Origin,
     /// The known defects whose condition it meets on this cuDNN.
     pub defects: Vec<String>,
     /// The heuristics' first choice among the plans that the filters accept, be it right or wrong.
@@ -79,8 +83,10 @@ pub struct CaseResult {
 
 impl CaseResult {
     /// A result that stays `failed` until something says otherwise.
-    pub fn new(Case { task, name, count, recorded_us }: &Case) -> Result<CaseResult, Invalid> {
-        let (problem, _) = task.read()?;
+    pub fn new(
+        Case { task, name, count, recorded_us, origin }: &Case,
+    ) -> Result<CaseResult, Invalid> {
+        let problem = task.problem()?;
         let flops = if let Work::Flops(flops) = problem.work() { flops } else { 0.0 };
         Ok(CaseResult {
             name: name.clone(),
@@ -90,6 +96,7 @@ impl CaseResult {
             reason: None,
             section: Section { problem: problem.json(), ..Section::default() },
             recorded_us: *recorded_us,
+            origin: origin.clone(),
             defects: Vec::new(),
             first: None,
             first_is_wrong: false,
@@ -122,14 +129,17 @@ impl CaseResult {
         Some(self.recorded_us? / self.count as f64 / self.least_micros()?)
     }
 
-    /// The time of the best plan or form, its conversions included.
+    /// The time of the best plan or form, and the form if it is one. A conversion counts unless a
+    /// whole model would make it once.
+    pub fn fastest_way(&self) -> Option<(f64, Option<&Advice>)> {
+        let forms = self.advice.iter().map(|it| {
+            (if it.converts_once { it.time_us } else { it.with_conversion_us }, Some(it))
+        });
+        [(self.section.time_us?, None)].into_iter().chain(forms).min_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
     pub fn least_micros(&self) -> Option<f64> {
-        Some(
-            self.advice
-                .iter()
-                .map(|advice| advice.with_conversion_us)
-                .fold(self.section.time_us?, f64::min),
-        )
+        Some(self.fastest_way()?.0)
     }
 
     /// The µs of all its occurrences: as a trace recorded them, or else with the first choice.

@@ -50,18 +50,19 @@ impl Screen<'_> {
             if let Some(took) =
                 self.watch.attempt(sheet, pack.plan().tag(), || self.check(pack))?.flatten()
             {
-                self.best = Some(self.best.map_or(took, |best| best.min(took)));
+                self.best = self.best.into_iter().chain(took).min();
                 sheet.row(pack.plan(), |row| {
-                    row.time_us = (took >= LONG).then_some(took.as_secs_f64() * 1e6)
+                    row.time_us =
+                        took.filter(|&took| took >= LONG).map(|took| took.as_secs_f64() * 1e6)
                 });
                 right.push((took, pack.clone()));
             }
             progress()?;
         }
-        let least = right.iter().map(|(took, _)| *took).min().unwrap_or_default();
+        let least = right.iter().filter_map(|(took, _)| *took).min().unwrap_or_default();
         Ok(right
             .into_iter()
-            .filter(|(took, _)| !is_far_behind(*took, least))
+            .filter(|(took, _)| took.is_none_or(|took| !is_far_behind(took, least)))
             .map(|(_, pack)| pack)
             .collect())
     }
@@ -91,8 +92,8 @@ impl Screen<'_> {
         is_abandoned
     }
 
-    /// The time of one run, if the plan is right.
-    fn check(&self, pack: &VariantPack) -> Result<Option<Duration>> {
+    /// If the plan is right, the time of one run, which is `None` where another process had a hand in it.
+    fn check(&self, pack: &VariantPack) -> Result<Option<Option<Duration>>> {
         let (gpu, took) = (self.run.rig()?.memory.gpu(), Cell::new(Duration::ZERO));
         // Beside a short plan even a hopeless one is soon over, and one that is not has hung.
         let limit = self.best.filter(|&best| best >= LONG).map(|best| best * self.hopeless);
@@ -103,6 +104,10 @@ impl Screen<'_> {
             limit.map(|limit| self.watch.stop_after(limit.max(RESTART)));
             let (result, wait) = output::timed(|| gpu.synchronize());
             limit.map(|_| self.watch.stop_after(Duration::MAX));
+            let wait = match (LONG..RESTART).contains(&wait) && result.is_ok() && gpu.is_shared()? {
+                true => Duration::ZERO,
+                false => wait,
+            };
             took.set(wait);
             match limit.is_some_and(|limit| wait > limit) {
                 true => Err(cudnn::Error::NotSupported("it is too slow".into())),
@@ -122,7 +127,7 @@ impl Screen<'_> {
                 row.time_us = Some(took.as_secs_f64() * 1e6);
             });
         }
-        Ok(is_right.then_some(took))
+        Ok(is_right.then_some(Some(took).filter(|took| !took.is_zero())))
     }
 }
 

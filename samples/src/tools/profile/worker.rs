@@ -12,7 +12,7 @@ use common::report::json::PlanRow;
 use common::report::plan_table;
 use common::report::status::{Outcome, Status};
 use common::run::flags::Flags;
-use common::run::{execute, kernel_names, no_plan, stop, timing};
+use common::run::{BUSY_GPU, execute, kernel_names, no_plan, stop, timing};
 use cudnn::{Heuristic, PlanCache, Sampling, Search, Target, VariantPack};
 use itertools::Itertools;
 use tools::problems::Task;
@@ -20,7 +20,7 @@ use tools::worker::{self, Watch};
 use verify::Fill;
 
 use crate::args::{Args, ReferenceOn};
-use crate::case::{self, Case};
+use crate::case::{self, Case, Origin};
 use crate::result::{CaseResult, Roofline};
 use crate::screen::{self, Execute, Screen};
 use crate::{advise, tune};
@@ -28,19 +28,23 @@ use crate::{advise, tune};
 /// The parent hears of a growing result at most this often.
 const SHARE_EVERY: Duration = Duration::from_millis(100);
 
+/// How long another process is given to leave the GPU.
+const PATIENCE: Duration = Duration::from_secs(1);
+
 struct Worker<'a> {
     args: &'a Args,
     target: &'a Target,
     watch: &'a Watch,
     /// By the flags of their yardsticks.
     rooflines: &'a RefCell<HashMap<String, Option<Roofline>>>,
+    has_waited: &'a Cell<bool>,
 }
 
 /// In a worker, answers the parent and exits. A question is a problem, and what earlier workers found.
 pub fn serve_if_worker(args: &Args) {
-    let rooflines = &RefCell::default();
+    let (rooflines, has_waited) = (&RefCell::default(), &Cell::new(false));
     worker::serve_if_worker(&args.flags, |(case, earlier): (Case, Vec<PlanRow>), target, watch| {
-        Worker { args, target, watch, rooflines }.profile(&case, &earlier)
+        Worker { args, target, watch, rooflines, has_waited }.profile(&case, &earlier)
     });
 }
 
@@ -73,7 +77,22 @@ impl Worker<'_> {
     }
 
     fn profile(&self, case: &Case, earlier: &[PlanRow]) -> Result<CaseResult> {
-        let ((problem, neighbours), flags) = (case.task.read()?, &self.args.flags);
+        let result = self.profile_as_given(case, earlier)?;
+        if !case.origin.no_tf32 || self.args.flags.no_tf32 || result.status != Status::Skipped {
+            return Ok(result);
+        }
+        // On recent GPUs every matmul of cuDNN's rounds f32 to TF32.
+        let in_pytorch =
+            Some("torch.set_float32_matmul_precision(\"high\"), which allows TF32".into());
+        let origin =
+            Origin { no_tf32: false, costs_precision: true, in_pytorch, ..case.origin.clone() };
+        self.profile_as_given(&Case { origin, ..case.clone() }, earlier)
+    }
+
+    fn profile_as_given(&self, case: &Case, earlier: &[PlanRow]) -> Result<CaseResult> {
+        let (problem, neighbours) = case.task.read()?;
+        let no_tf32 = self.args.flags.no_tf32 || case.origin.no_tf32;
+        let flags = &Flags { no_tf32, ..self.args.flags.clone() };
         let mut result = CaseResult {
             status: Status::Unavailable,
             reason: Some("it was not finished".into()),
@@ -118,6 +137,10 @@ impl Worker<'_> {
             result.engines = graph.engines()?.iter().map(plan_table::engine_json).collect();
         }
         let (leading, plans) = (run.plan_chain(&graphs)?, tune::listed_plans(&graph, run)?);
+        if let Some(handle) = run.gpu().filter(|_| !self.has_waited.get()) {
+            // A GPU that stays busy is waited for only once.
+            self.has_waited.set(!handle.gpu().wait_until_alone(PATIENCE)?);
+        }
         result.roofline = self.target.handle().and_then(|_| self.roofline(task.yardstick()?));
         let Some(handle) = run.gpu() else { return Ok(()) };
 
@@ -213,6 +236,8 @@ impl Worker<'_> {
 
     fn store(&self, best: &VariantPack, run: &Run) {
         let file = self.args.cache.clone().or_else(plan_cache_file).filter(|_| !self.args.no_cache);
+        // The last race may have been quiet, and an earlier one not.
+        let file = file.filter(|_| !run.sheet.finish().warnings.iter().any(|it| it == BUSY_GPU));
         let stored =
             file.map(|file| PlanCache::at(file).store(best.plan(), Search::Tuned, run.filter()));
         if let Some(Err(error)) = stored {

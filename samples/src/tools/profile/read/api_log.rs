@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use common::lesson::Layout;
 use common::ops::conv::Op;
 use tools::problems::Task;
 
 use super::described::{self, Convolution, Tensor, numbers};
-use super::found::Found;
+use super::found::{Format, Found, Line};
 use super::logged_graph;
 use crate::case::Case;
 
@@ -29,10 +29,12 @@ struct Call {
     /// The argument that is being read: x, w, y or conv.
     argument: String,
     fields: HashMap<(String, String), String>,
+    /// Whether a list of sizes came twice.
+    is_mixed: bool,
 }
 
-impl ApiLog {
-    pub fn read(&mut self, line: &str, number: u64, found: &mut Found) {
+impl Format for ApiLog {
+    fn read(&mut self, &Line { whole: line, number, .. }: &Line, found: &mut Found) {
         if let Some((_, header)) = line.split_once("! CuDNN (v") {
             found.is_log = true;
             self.finish(found);
@@ -54,6 +56,7 @@ impl ApiLog {
                 version,
                 argument: String::new(),
                 fields: HashMap::new(),
+                is_mixed: false,
             });
         } else if let Some((_, json)) = line.split_once("apiLog: type=json; val=") {
             found.is_log = true;
@@ -75,14 +78,16 @@ impl ApiLog {
             if let Some(argument) = key.strip_suffix("Desc") {
                 call.argument = argument.trim_start_matches('d').into();
             } else if let Some(value) =
-                rest.split_once("val=").and_then(|(_, value)| value.strip_suffix(';'))
+                rest.split_once("val=").and_then(|(_, value)| Some(value.split_once(';')?.0))
             {
-                call.fields.entry((call.argument.clone(), key.into())).or_insert(value.into());
+                let place = (call.argument.clone(), key.to_owned());
+                call.is_mixed |= key.ends_with('A') && call.fields.contains_key(&place);
+                call.fields.entry(place).or_insert(value.into());
             }
         }
     }
 
-    pub fn finish(&mut self, found: &mut Found) {
+    fn finish(&mut self, found: &mut Found) {
         let Some(call) = self.call.take() else { return };
         let case = call.case();
         self.awaited = case
@@ -117,6 +122,7 @@ impl Call {
     }
 
     fn case(&self) -> Result<Case> {
+        ensure!(!self.is_mixed, described::MIXED);
         let (x, w, y) = (self.tensor("x")?, self.tensor("w")?, self.tensor("y")?);
         let list = |key| numbers(self.field("conv", key)?);
         let layout = match x.dtype.rsplit_once("INT8x") {

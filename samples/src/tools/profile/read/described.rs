@@ -5,7 +5,12 @@ use common::lesson::{DType, Layout};
 use common::numbers::dims::commas;
 use common::ops::conv::{Mode, Op, Problem};
 
-use crate::case::Case;
+use crate::case::{Case, Origin};
+
+pub const MIXED: &str =
+    "the lines of several processes are mixed, with no prefix to tell them apart";
+pub const FULL_LENGTHS: &str =
+    "its sequences' lengths are not given, so each is profiled at the full length";
 
 #[derive(Debug, Clone, Default)]
 pub struct Tensor {
@@ -16,18 +21,33 @@ pub struct Tensor {
     pub strides: Vec<u64>,
 }
 
+pub fn dtype(name: &str) -> Result<DType> {
+    let name = name
+        .trim_start_matches("CUDNN_DATA_")
+        .trim_start_matches("c10::")
+        .trim_start_matches("torch.");
+    Ok(match &*name.to_ascii_lowercase() {
+        "double" | "float64" | "f64" => DType::F64,
+        "float" | "float32" | "f32" => DType::F32,
+        "half" | "float16" | "f16" => DType::F16,
+        "bfloat16" | "bf16" => DType::Bf16,
+        "f8" | "fp8_e4m3" | "float8_e4m3fn" | "f8e4m3fn" => DType::F8,
+        "i8" | "int8" | "int8x4" | "int8x32" | "s8" | "signed char" => DType::I8,
+        _ => bail!("the type {name:?} cannot be profiled"),
+    })
+}
+
 impl Tensor {
     pub fn dtype(&self) -> Result<DType> {
-        let name = self.dtype.trim_start_matches("CUDNN_DATA_").trim_start_matches("c10::");
-        Ok(match &*name.to_ascii_lowercase() {
-            "double" | "f64" => DType::F64,
-            "float" | "f32" => DType::F32,
-            "half" | "f16" => DType::F16,
-            "bfloat16" | "bf16" => DType::Bf16,
-            "fp8_e4m3" | "float8_e4m3fn" | "f8e4m3fn" => DType::F8,
-            "int8" | "int8x4" | "int8x32" | "s8" | "signed char" => DType::I8,
-            _ => bail!("the type {name:?} cannot be profiled"),
-        })
+        dtype(&self.dtype)
+    }
+
+    /// With the last two of four axes exchanged.
+    pub fn transposed(mut self) -> Tensor {
+        for sizes in [&mut self.dims, &mut self.strides] {
+            sizes.get_mut(2..).into_iter().for_each(<[u64]>::reverse);
+        }
+        self
     }
 
     /// With one channel or one pixel both layouts have the same memory, and there is no telling.
@@ -132,8 +152,12 @@ pub fn matmul(a: &Tensor, b: &Tensor, epilogue: &str) -> Result<Case> {
     )?)
 }
 
-/// q, k and v are (B, H, S, D), and a bias is (1, H, S, keys). `options` are more flags.
-pub fn attention([q, k, v]: [&Tensor; 3], bias: Option<&Tensor>, options: &str) -> Result<Case> {
+/// q, k and v are (B, H, S, D). A bias comes with whether it is learned. `options` are more flags.
+pub fn attention(
+    [q, k, v]: [&Tensor; 3],
+    bias: Option<(&Tensor, bool)>,
+    options: &str,
+) -> Result<Case> {
     let (&[batch, heads, queries, size], &[_, kv_heads, keys, _]) = (&q.dims[..], &k.dims[..])
     else {
         bail!("attention's q and k need four axes")
@@ -144,15 +168,29 @@ pub fn attention([q, k, v]: [&Tensor; 3], bias: Option<&Tensor>, options: &str) 
         v.dims,
         k.dims
     );
-    if let Some(bias) = bias.filter(|bias| bias.dims != [1, heads, queries, keys]) {
-        bail!("attention with a mask or bias of {:?} cannot be profiled", bias.dims);
-    }
+    let bias = bias.map_or(Ok(String::new()), |(Tensor { dims, strides, .. }, is_learned)| {
+        // An axis that was expanded as a view has a stride of 0.
+        let stored = dims
+            .iter()
+            .enumerate()
+            .map(|(at, &size)| if strides.get(at) == Some(&0) { 1 } else { size });
+        let stored =
+            Vec::from_iter(std::iter::repeat_n(1, 4usize.saturating_sub(dims.len())).chain(stored));
+        ensure!(
+            stored[3..] == [keys],
+            "attention with a mask or bias of {dims:?} cannot be profiled"
+        );
+        Ok(format!(
+            "--bias-shape {} {}",
+            commas(&stored[..3]),
+            if is_learned { "" } else { "--fixed-bias" }
+        ))
+    })?;
     let layout =
         if matches!(q.strides[..], [_, head, row, _] if head > row) { "bhsd" } else { "bshd" };
     let sizes = format!(
         "--batch {batch} --heads {heads} --kv-heads {kv_heads} --seq-len {queries} --kv-len {keys} --head-dim {size}"
     );
-    let bias = if bias.is_some() { "--bias" } else { "" };
     Ok(Case::parse(
         "attention",
         &format!("{sizes} --dtype {} --layout {layout} {bias} {options}", q.dtype()?),
@@ -172,4 +210,60 @@ pub fn norm(kind: &str, x: &Tensor, axes: usize, options: &str) -> Result<Case> 
             layout([x])
         ),
     )?)
+}
+
+/// Fused attention, if q·kᵀ gives the softmax's `scores` and they are the weights that meet v.
+pub fn spelled_out(
+    [q, k_transposed, weights, v]: [&Tensor; 4],
+    scores: &[u64],
+    mask: Option<&Tensor>,
+    options: &str,
+) -> Option<Result<Case>> {
+    let ([.., queries, size], [.., keys], [.., width]) =
+        (&q.dims[..], &k_transposed.dims[..], &v.dims[..])
+    else {
+        return None;
+    };
+    let (batch, heads) = match scores {
+        [batch, .., rows, columns] if (rows, columns) == (queries, keys) => {
+            (*batch, scores[1..scores.len() - 2].iter().copied().fold(1, u64::saturating_mul))
+        }
+        _ => return None,
+    };
+    weights.dims.ends_with(&[*queries, *keys]).then_some(())?;
+    // cuDNN's attention takes no f32, so that is offered as a model would run it under autocast.
+    let dtype = if v.dtype().is_ok_and(|it| it.bytes() == 2) { &v.dtype } else { "bf16" };
+    let [q, k, v] = [[*queries, *size], [*keys, *size], [*keys, *width]].map(|[rows, columns]| {
+        Tensor { dtype: dtype.into(), dims: vec![batch, heads, rows, columns], strides: Vec::new() }
+    });
+    let mask = mask.filter(|mask| mask.dims.last() == Some(keys)).map(|mask| match mask.dims[..] {
+        [outer, rows, columns] if heads == 1 => {
+            Tensor { dims: vec![outer, 1, rows, columns], ..Tensor::default() }
+        }
+        _ => mask.clone(),
+    });
+    let case = attention([&q, &k, &v], mask.as_ref().map(|mask| (mask, false)), options);
+    let origin = Origin {
+        is_spelled_out: true,
+        costs_precision: weights.dtype().is_ok_and(|it| it.bytes() > 2),
+        ..Origin::default()
+    };
+    Some(case.map(|case| Case { origin, ..case }))
+}
+
+/// `geometry` is the window, the stride and the padding, or `None` if those do not describe it.
+pub fn pooling(
+    is_max: bool,
+    x: &Tensor,
+    geometry: Option<[&[u64]; 3]>,
+    options: &str,
+) -> Result<Case> {
+    let geometry = geometry
+        .context("a pooling that is dilated, padded unevenly or rounded up cannot be profiled")?;
+    let ([window, stride, pad], kind) = (geometry.map(commas), if is_max { "max" } else { "avg" });
+    let sizes =
+        format!("--input {} --window {window} --stride {stride} --pad {pad}", commas(&x.dims));
+    let flags =
+        format!("--kind {kind} {sizes} --dtype {} --layout {} {options}", x.dtype()?, layout([x]));
+    Ok(Case::parse("pooling", &flags)?)
 }

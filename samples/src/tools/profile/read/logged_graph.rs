@@ -41,13 +41,6 @@ fn kind(node: &Value) -> &str {
         .trim_end_matches("_DESCRIPTOR")
 }
 
-fn transposed(mut tensor: Tensor) -> Tensor {
-    for sizes in [&mut tensor.dims, &mut tensor.strides] {
-        sizes.get_mut(2..).into_iter().for_each(<[u64]>::reverse);
-    }
-    tensor
-}
-
 impl<'a> Graph<'a> {
     fn case(&self, node: &'a Value) -> Option<Result<Case>> {
         Some(match kind(node) {
@@ -193,13 +186,13 @@ impl<'a> Graph<'a> {
                 && count("GEN_INDEX") <= 2,
             "attention with lengths, a window or ALiBi cannot be profiled from a log, which lacks their values"
         );
-        let (q, k) = (self.tensor(scores, "matA")?, transposed(self.tensor(scores, "matB")?));
+        let (q, k) = (self.tensor(scores, "matA")?, self.tensor(scores, "matB")?.transposed());
         let others = self
             .all("MATMUL")
             .filter(|node| *node != scores)
             .filter_map(|node| self.tensor(node, "matB").ok());
         let v = others
-            .flat_map(|v| [v.clone(), transposed(v)])
+            .flat_map(|v| [v.clone(), v.transposed()])
             .find(|v| v.dims == k.dims)
             .context("attention whose v and k differ in shape cannot be profiled")?;
         let is_stored = |node: &&Value| {
@@ -221,7 +214,7 @@ impl<'a> Graph<'a> {
         let op = if count("MATMUL") > 2 { "backward" } else { "forward" };
         described::attention(
             [&q, &k, &v],
-            bias.as_ref(),
+            bias.as_ref().map(|bias| (bias, true)),
             &format!("--mask {mask} --dropout {:.6} --op {op}", 1.0 - kept),
         )
     }

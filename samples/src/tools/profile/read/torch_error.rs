@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use common::ops::conv::Op;
 
 use super::described::{self, Convolution, Tensor, numbers};
-use super::found::Found;
+use super::found::{Format, Found, Line};
 use crate::case::Case;
 
 const PARTS: [&str; 3] =
@@ -16,7 +16,7 @@ const ENDINGS: [(&str, Op); 3] = [
     ("Backward data algorithm", Op::Dgrad),
     ("Backward filter algorithm", Op::Wgrad),
 ];
-/// A block ends within so many lines, even among those of other processes.
+/// A block ends within so many lines, even among other output.
 const MOST_LINES: u64 = 1000;
 
 #[derive(Default)]
@@ -25,31 +25,44 @@ pub struct TorchError(Option<Block>);
 #[derive(Default)]
 struct Block {
     start: u64,
+    lines: u64,
     /// The descriptor that is being read, or none for the parameters.
     part: &'static str,
     fields: HashMap<(&'static str, String), String>,
+    /// Whether a list of sizes came twice.
+    is_mixed: bool,
 }
 
-impl TorchError {
-    pub fn read(&mut self, line: &str, number: u64, found: &mut Found) {
+impl Format for TorchError {
+    fn read(&mut self, &Line { whole: line, number, .. }: &Line, found: &mut Found) {
         if line.trim_end().ends_with("ConvolutionParams") {
-            self.finish(None, found);
+            self.end(None, found);
             self.0 = Some(Block { start: number, ..Block::default() });
         }
         let Some(block) = &mut self.0 else { return };
+        block.lines += 1;
         if let Some((_, op)) = ENDINGS.iter().find(|(words, _)| line.contains(words)) {
-            self.finish(Some(*op), found);
-        } else if number - block.start > MOST_LINES {
-            self.finish(None, found);
+            self.end(Some(*op), found);
+        } else if block.lines > MOST_LINES {
+            self.end(None, found);
         } else if let Some(part) = PARTS.iter().find(|part| line.contains(**part)) {
             block.part = part;
         } else if let Some((before, value)) = line.rsplit_once(" = ") {
             let key = before.rsplit([' ', '\t', '#']).next().unwrap_or_default();
-            block.fields.entry((block.part, key.into())).or_insert(value.trim().into());
+            let place = (block.part, key.to_owned());
+            block.is_mixed |=
+                ["dimA", "padding"].contains(&key) && block.fields.contains_key(&place);
+            block.fields.entry(place).or_insert(value.trim().into());
         }
     }
 
-    pub fn finish(&mut self, op: Option<Op>, found: &mut Found) {
+    fn finish(&mut self, found: &mut Found) {
+        self.end(None, found);
+    }
+}
+
+impl TorchError {
+    fn end(&mut self, op: Option<Op>, found: &mut Found) {
         let Some(block) = self.0.take() else { return };
         match block.case(op.unwrap_or(Op::Fprop)) {
             Ok(case) if op.is_none() => found.without_op.push(case),
@@ -81,6 +94,7 @@ impl Block {
     }
 
     fn case(&self, op: Op) -> Result<Case> {
+        ensure!(!self.is_mixed, described::MIXED);
         let [x, w, y] = PARTS.map(|part| self.tensor(part));
         let (x, y, w) = (x?, y?, w?);
         // The lists always have three places, whatever the rank.

@@ -7,8 +7,8 @@ use common::lesson::Layout;
 use common::ops::conv::Op;
 use itertools::Itertools;
 
-use super::described::{Convolution, Tensor, numbers};
-use super::found::Found;
+use super::described::{self, Convolution, Tensor, numbers};
+use super::found::{Format, Found, Line};
 use crate::case::Case;
 
 /// Such as `f16[4,40,36,16]{3,2,1,0}`.
@@ -26,18 +26,22 @@ pub struct Xla {
     shapes: HashMap<String, Shape>,
 }
 
-impl Xla {
-    pub fn read(&mut self, line: &str, number: u64, found: &mut Found) {
-        if let Some((result, call)) = line.split_once("custom-call(") {
-            if call.contains("__cudnn$conv") {
-                found.add(format_args!("line {number}"), self.convolution(result, call));
+impl Format for Xla {
+    fn read(&mut self, place @ &Line { whole: line, .. }: &Line, found: &mut Found) {
+        for (result, call) in line.split("custom-call(").tuple_windows() {
+            if call.contains("__cudnn$convReorder") {
+                // It only rearranges an int8 filter.
+            } else if call.contains("__cudnn$conv") {
+                found.add(place, self.convolution(result, call));
+            } else if call.contains("__cudnn$fmha") {
+                found.add(place, self.attention(call));
+                if call.contains("PADDING") {
+                    found.complain(place, described::FULL_LENGTHS);
+                }
             } else if call.contains("__cudnn$") || call.contains("__cublas$") {
                 found.other_graphs += 1;
             } else if call.contains("window=") || !call.contains(')') {
-                found.complain(
-                    format_args!("line {number}"),
-                    "the custom call is cut short before its target",
-                );
+                found.complain(place, "the custom call is cut short before its target");
             }
         }
         let defined = line
@@ -48,6 +52,67 @@ impl Xla {
                 .filter(|(_, shape)| shape.dims.len() > 2)
                 .map(|(name, shape)| (name.to_owned(), shape)),
         );
+    }
+}
+
+impl Xla {
+    fn operand(&self, text: &str) -> Result<Shape> {
+        let known = || self.shapes.get(name(text)?).cloned();
+        shape(text).or_else(known).with_context(|| format!("the operand {text} has no shape, here or on an earlier line: give the whole HLO dump"))
+    }
+
+    fn attention(&self, call: &str) -> Result<Case> {
+        let (operands, settings) =
+            call.split_once("), ").context("the custom call is cut short")?;
+        let stated = settings
+            .split_once("operand_layout_constraints={")
+            .and_then(|(_, rest)| rest.split("}}").next());
+        // Long lists have a comment before every fifth entry.
+        let operands = stated
+            .unwrap_or(operands)
+            .split(", ")
+            .filter_map(|it| it.rsplit("*/").next())
+            .collect_vec();
+        let plain = settings.replace(['\\', '"', ' '], "");
+        let setting = |key: &str| {
+            plain.split_once(key).and_then(|(_, rest)| Some(rest.split_once([',', '}'])?.0))
+        };
+        let needed = |key| {
+            setting(key).with_context(|| format!("the custom call is cut short before {key}"))
+        };
+        let (target, is_bshd) =
+            (needed("__cudnn$fmha")?, plain.contains("rhs_batch_dimensions:[0,2]"));
+        ensure!(
+            plain.matches('{').count() <= plain.matches('}').count(),
+            "the custom call is cut short"
+        );
+        let tensor = |at: usize, swaps: bool| {
+            let Shape { dtype, mut dims, .. } =
+                self.operand(operands.get(at).unwrap_or(&"that is missing"))?;
+            let mut strides = Vec::new();
+            match dims.len() == 4 && swaps {
+                true => dims.swap(1, 2),
+                false => strides = vec![4, 3, 2, 1],
+            }
+            anyhow::Ok(Tensor { dtype, dims, strides })
+        };
+        let (op, bias_at) =
+            if target.contains("Backward") { ("backward", 5) } else { ("forward", 3) };
+        let mask = match needed("mask_type:")? {
+            "NO_MASK" | "PADDING" => "none",
+            "CAUSAL" | "PADDING_CAUSAL" => "causal",
+            "ALIBI" => "causal --alibi",
+            other => bail!("attention with the mask {other:?} cannot be profiled"),
+        };
+        let window = setting("sliding_window_length:").filter(|&it| it != "0");
+        let options = format!(
+            "--mask {mask} --dropout {} --op {op} {}",
+            setting("dropout_rate:").unwrap_or("0"),
+            window.map_or(String::new(), |window| format!("--window {window}"))
+        );
+        let bias = target.contains("Bias").then(|| tensor(bias_at, false)).transpose()?;
+        let [q, k, v] = [0, 1, 2].map(|at| tensor(at, is_bshd));
+        described::attention([&q?, &k?, &v?], bias.as_ref().map(|bias| (bias, true)), &options)
     }
 
     fn convolution(&self, result: &str, call: &str) -> Result<Case> {
@@ -61,13 +126,9 @@ impl Xla {
             .and_then(|(_, tuple)| shape(tuple))
             .or_else(|| shape(result.split_whitespace().last()?));
         let result = result.context("the custom call's result has no shape")?;
-        let operand = |text: &str| {
-            let known = || self.shapes.get(name(text)?).cloned();
-            shape(text).or_else(known).with_context(|| format!("the operand {text} has no shape, here or on an earlier line: give the whole HLO dump"))
-        };
         let (first, second) =
             operands.split(", ").next_tuple().context("the custom call needs two operands")?;
-        let (first, second) = (operand(first)?, operand(second)?);
+        let (first, second) = (self.operand(first)?, self.operand(second)?);
         let (op, [x, w, y]) =
             match setting("__cudnn$conv", &['"', '\\', ',', ' ']).unwrap_or_default() {
                 "Forward" | "ForwardGraph" | "BiasActivationForward" => {

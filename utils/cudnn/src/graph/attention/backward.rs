@@ -20,7 +20,7 @@ impl GraphBuilder {
     /// The gradients, from the forward pass's inputs and options, its o and statistics, and dO.
     ///
     /// The graph gets two f32 outputs that are scratch memory, and must be bound like any other:
-    /// `row_dots` and, unless it is deterministic or has a bias, `dq_sums`.
+    /// `row_dots` and, unless it is deterministic or has a learned bias, `dq_sums`.
     pub fn attention_backward(
         &mut self,
         [q, k, v]: [Tensor; 3],
@@ -30,7 +30,7 @@ impl GraphBuilder {
         let results = self.add_attention([q, k, v], Some([o, statistics, d_o]), options);
         AttentionGradients {
             qkv: [0, 1, 2].map(|at| results[at]),
-            bias: options.bias.map(|_| results[3]),
+            bias: options.learned_bias().map(|_| results[3]),
         }
     }
 
@@ -68,7 +68,7 @@ impl GraphBuilder {
         let d_weights = self.times(d_used, [mask]);
         let centred = self.pointwise(Sub, &[d_weights, row_dots]);
         let d_scores = self.times(centred, [Some(weights), factor]);
-        let bias = options.bias.map(|bias| {
+        let bias = options.learned_bias().map(|bias| {
             let d_bias = self.sum(d_scores, &self.heads(bias));
             self.laid_out_like(d_bias, bias)
         });

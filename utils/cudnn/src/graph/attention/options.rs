@@ -41,8 +41,10 @@ pub struct Attention {
     pub window: Option<u32>,
     /// How many queries and keys each sequence has, as i32 tensors of (B, 1, 1, 1).
     pub lengths: Option<[Tensor; 2]>,
-    /// Added to the scores. It is (B or 1, H or 1, S, KV length).
+    /// Added to the scores. It is (B or 1, H or 1, S or 1, KV length).
     pub bias: Option<Tensor>,
+    /// Whether the bias is one that is not learned, such as a mask, and so gets no gradient.
+    pub bias_is_fixed: bool,
     /// ALiBi: each head's f32 slope, times the key's position less the query's, is added too.
     pub slopes: Option<Tensor>,
     /// Dropout of the weights.
@@ -54,4 +56,11 @@ pub struct Attention {
     pub saves_statistics: bool,
     /// Whether the backward pass must be one that can repeat its bits.
     pub deterministic: bool,
+}
+
+impl Attention {
+    /// The bias, if the backward pass gives its gradient.
+    pub fn learned_bias(&self) -> Option<Tensor> {
+        self.bias.filter(|_| !self.bias_is_fixed)
+    }
 }

@@ -118,7 +118,7 @@ impl Formula for Attend<'_> {
             ..Accuracy::new(self.shape.keys as u64, dtype, Exactness::Near)
         });
         if self.shape.is_backward {
-            return Ok(vec![usual; 3 + usize::from(self.options.bias.is_some())]);
+            return Ok(vec![usual; 3 + usize::from(self.options.learned_bias().is_some())]);
         }
         let statistics = Accuracy {
             intermediate_error: APPROXIMATION,
@@ -138,7 +138,7 @@ impl Formula for Attend<'_> {
         let [o, statistics, gradients @ ..] =
             Heads::new(shape, at, at.optional(ports::KEPT)?.or(kept.as_deref()))?.attend();
         Ok(match self.shape.is_backward {
-            true => gradients.into_iter().filter(|gradient| !gradient.is_empty()).collect(),
+            true => gradients.into_iter().take(self.accuracies(&[])?.len()).collect(),
             false => [o]
                 .into_iter()
                 .chain(self.options.saves_statistics.then_some(statistics))

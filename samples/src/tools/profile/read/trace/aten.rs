@@ -1,13 +1,15 @@
 //! PyTorch's operators, as a trace records their arguments.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use common::lesson::Layout;
 use common::ops::conv::Op;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::described::{self, Convolution, Tensor, numbers};
 use crate::case::Case;
+use crate::read::described::{self, Convolution, Tensor, numbers};
 
 /// An event's `args`.
 pub struct Arguments<'a>(pub &'a Value);
@@ -22,7 +24,7 @@ impl Arguments<'_> {
         Ok(Tensor { dtype, dims, strides: sizes("Input Strides").unwrap_or_default() })
     }
 
-    fn optional(&self, at: usize) -> Option<Tensor> {
+    pub fn optional(&self, at: usize) -> Option<Tensor> {
         self.tensor(at).ok().filter(|tensor| !tensor.dims.is_empty())
     }
 
@@ -37,7 +39,12 @@ impl Arguments<'_> {
         numbers(self.text(at)?)
     }
 
-    fn is(&self, at: usize) -> Result<bool> {
+    /// The last setting that is a number, as a norm's epsilon is.
+    pub fn last_number(&self) -> Option<f64> {
+        self.0["Concrete Inputs"].as_array()?.iter().rev().find_map(|it| it.as_str()?.parse().ok())
+    }
+
+    pub fn is(&self, at: usize) -> Result<bool> {
         Ok(self.text(at)? == "True")
     }
 }
@@ -70,6 +77,12 @@ pub fn cases(operator: &str, args: &Arguments) -> Option<Result<Vec<Case>>> {
         "scaled_dot_product_flash_attention_for_cpu_backward" => {
             attention(args, 1, Some(8), [6, 7])
         }
+        "max_pool2d_with_indices" | "max_pool3d_with_indices" => pooling(true, args, 0),
+        "max_pool2d_with_indices_backward" | "max_pool3d_with_indices_backward" => {
+            pooling(true, args, 1)
+        }
+        "avg_pool2d" | "avg_pool3d" => pooling(false, args, 0),
+        "avg_pool2d_backward" | "avg_pool3d_backward" => pooling(false, args, 1),
         "native_layer_norm" => row_norm("layer", args, 0),
         "native_layer_norm_backward" => row_norm("layer", args, 1),
         "fused_rms_norm" => row_norm("rms", args, 0),
@@ -86,9 +99,9 @@ pub fn cases(operator: &str, args: &Arguments) -> Option<Result<Vec<Case>>> {
         "native_batch_norm_backward" | "batch_norm_backward" => {
             args.is(7).and_then(|trains| batch_norm(args, 1, trains))
         }
-        "cudnn_batch_norm_backward" => {
-            args.tensor(0).and_then(|x| described::norm("batch", &x, 1, "--op backward"))
-        }
+        "cudnn_batch_norm_backward" => args
+            .tensor(0)
+            .and_then(|x| described::norm("batch", &x, 1, &with_epsilon(pass(1), args))),
         _ => Err(anyhow!("{} cannot be profiled", beyond_our_families(name)?)),
     };
     Some(one.map(|case| vec![case]))
@@ -117,11 +130,11 @@ fn layout(x: &Tensor, w: &Tensor) -> Result<Layout> {
         !x.strides.is_empty(),
         "the trace lacks its strides, which PyTorch records from version 2.4 on"
     );
-    Ok(if x.dims.len() > 3 && [x, w].iter().any(|tensor| tensor.is_channels_last() == Some(true)) {
-        Layout::Nhwc
-    } else {
-        Layout::Nchw
-    })
+    // It goes by the stride of the channels even where there is only one.
+    let lies_so = |it: &&Tensor| {
+        it.strides.get(1) == Some(&1) && it.dims.iter().skip(2).any(|&size| size > 1)
+    };
+    Ok(if x.dims.len() > 3 && [x, w].iter().any(lies_so) { Layout::Nhwc } else { Layout::Nchw })
 }
 
 /// The sizes of a convolution's output, or with `extra` of a transposed one's.
@@ -228,24 +241,79 @@ fn attention(
     [dropout_at, causal_at]: [usize; 2],
 ) -> Result<Case> {
     let (q, k, v) = (args.tensor(q_at)?, args.tensor(q_at + 1)?, args.tensor(q_at + 2)?);
-    let (dropout, mask) = (
-        args.text(dropout_at)?.parse::<f64>()?,
-        if args.is(causal_at)? { "causal" } else { "none" },
-    );
+    // Flash attention, the one that takes no bias, counts its mask from the ends.
+    let from_ends = bias_at.is_none() && q.dims.get(2) != k.dims.get(2);
+    let causal = if from_ends { "bottom-right" } else { "causal" };
+    let (dropout, mask) =
+        (args.text(dropout_at)?.parse::<f64>()?, if args.is(causal_at)? { causal } else { "none" });
     let bias = bias_at.and_then(|at| args.optional(at));
-    described::attention(
-        [&q, &k, &v],
-        bias.as_ref(),
-        &format!("--mask {mask} --dropout {dropout} {}", pass(q_at)),
-    )
+    // Only one backward operator can give the bias's gradient, and its list says whether it did.
+    let is_learned = q_at == 0 || args.text(10).is_ok_and(|wanted| wanted.ends_with("True]"));
+    let options = format!("--mask {mask} --dropout {dropout} {}", pass(q_at));
+    described::attention([&q, &k, &v], bias.as_ref().map(|bias| (bias, is_learned)), &options)
+}
+
+fn pooling(is_max: bool, args: &Arguments, x_at: usize) -> Result<Case> {
+    let (x, [window, stride, pad]) = (args.tensor(x_at)?, [1, 2, 3].map(|at| args.list(x_at + at)));
+    let (window, stride, pad) = (window?, stride?, pad?);
+    let is_dense = !is_max || args.list(x_at + 4)?.iter().all(|&step| step == 1);
+    let is_plain = is_dense && !args.is(x_at + 4 + usize::from(is_max))?;
+    let geometry = [&window[..], if stride.is_empty() { &window } else { &stride }, &pad];
+    described::pooling(is_max, &x, is_plain.then_some(geometry), pass(x_at))
+}
+
+fn with_epsilon(options: &str, args: &Arguments) -> String {
+    args.last_number().map_or(options.into(), |eps| format!("{options} --eps {}", eps as f32))
+}
+
+/// The backward pass of a norm along rows is not told its epsilon, so it takes that of the forward
+/// pass on the same sizes. `forward` has those passes so far.
+pub fn share_epsilon(operator: &str, case: &mut Case, forward: &mut HashMap<String, String>) {
+    let is_along_rows = operator.contains("layer_norm") || operator.contains("rms_norm");
+    let Some((sizes, _)) = case.task.flags.split_once("--eps").filter(|_| is_along_rows) else {
+        return;
+    };
+    if !operator.ends_with("backward") {
+        forward.insert(sizes.into(), case.task.flags.clone());
+    } else if let Some(flags) = forward.get(sizes) {
+        case.task.flags = flags.replace(pass(0), pass(1));
+    }
+}
+
+/// What would make PyTorch run cuDNN's best plan in place of this operator's kernels, if anything would.
+pub fn change(operator: &str, case: &Case, benchmarks: bool) -> Option<&'static str> {
+    let has = |flag| case.task.flags.contains(flag);
+    Some(match &*case.task.family {
+        "conv" if !benchmarks => "torch.backends.cudnn.benchmark = True",
+        _ if operator.contains("cudnn") => return None,
+        "attention" => "run the model under sdpa_kernel(SDPBackend.CUDNN_ATTENTION)",
+        "norm" if has("--kind batch") && has("--dtype bf16") => {
+            "autocast to float16 with a GradScaler, since PyTorch gives cuDNN no batch norm in bfloat16"
+        }
+        "norm" if has("--kind batch") && has("--dtype f16") => {
+            "keep the batch norms' weights in float32, as autocast does, so that PyTorch gives them to cuDNN"
+        }
+        _ => return None,
+    })
 }
 
 fn row_norm(kind: &str, args: &Arguments, x_at: usize) -> Result<Case> {
-    described::norm(kind, &args.tensor(x_at)?, args.list(x_at + 1)?.len(), pass(x_at))
+    // An RMS norm that is given no epsilon takes that of f32.
+    let usual = if kind == "rms" {
+        format!("--eps {} {}", f32::EPSILON, pass(x_at))
+    } else {
+        pass(x_at).into()
+    };
+    described::norm(
+        kind,
+        &args.tensor(x_at)?,
+        args.list(x_at + 1)?.len(),
+        &with_epsilon(&usual, args),
+    )
 }
 
 fn batch_norm(args: &Arguments, x_at: usize, trains: bool) -> Result<Case> {
     ensure!(trains || x_at == 0, "the gradient of a frozen batch norm cannot be profiled");
     let options = if trains { pass(x_at) } else { "--inference" };
-    described::norm("batch", &args.tensor(x_at)?, 1, options)
+    described::norm("batch", &args.tensor(x_at)?, 1, &with_epsilon(options, args))
 }

@@ -18,6 +18,12 @@ impl Role {
     }
 }
 
+/// Whether any of a matmul's kernels rounds to TF32, which by default PyTorch does not allow.
+pub fn shows_tf32<'a>(mut kernels: impl Iterator<Item = &'a str>) -> bool {
+    kernels
+        .any(|name| name.contains("tf32") || name.contains("s1688gemm") || name.contains("nvjet"))
+}
+
 /// The µs of each of a call's problems, given by their flags. Problems and kernels are in the order
 /// in which they ran, so a product belongs to the first problem that has no kernel yet.
 pub fn share_out(kernels: &[(Role, f64)], problems: &[&str]) -> Vec<f64> {
