@@ -1,6 +1,7 @@
 //! y = (x − mean) / √(variance + eps) · scale + bias, and its gradients.
 
 use cudnn::{DataType, Norm, Result, Step};
+use rayon::prelude::*;
 
 use super::formula::{Formula, Operands, Sources, input};
 use crate::accuracy::{APPROXIMATION, Accuracy, Exactness, Precision, Scale};
@@ -26,31 +27,46 @@ impl<'a> Groups<'a> {
         Groups { step, centring: f64::from(norm != Norm::Rms), statistics }
     }
 
-    /// Each element's index, with those of its statistics and of its scale.
-    fn places(&self) -> impl Iterator<Item = [usize; 3]> {
+    /// From an element's index to that, with those of its statistics and of its scale.
+    fn place(&self) -> impl Fn(usize) -> [usize; 3] + Sync {
         let x = &input(self.step, 0).spec;
         let [group, channel] = [&self.statistics, input(self.step, 1).spec.dims()]
             .map(|dims| broadcast(dims, x.dims()));
-        (0..x.elements() as usize).map(move |at| [at, group(at), channel(at)])
+        move |at| [at, group(at), channel(at)]
+    }
+
+    fn elements(&self) -> usize {
+        input(self.step, 0).spec.elements() as usize
+    }
+
+    fn each(&self, element: impl Fn([usize; 3]) -> f64 + Sync) -> Vec<f64> {
+        let (place, all) = (self.place(), (0..self.elements()).into_par_iter());
+        all.with_min_len(1 << 12).map(|at| element(place(at))).collect()
     }
 
     /// The sums of `term` over each group (`by` 1) or each channel (`by` 2).
-    fn sums(&self, by: usize, term: impl Fn([usize; 3]) -> f64) -> Vec<f64> {
+    fn sums(&self, by: usize, term: impl Fn([usize; 3]) -> f64 + Sync) -> Vec<f64> {
         let count = if by == 1 {
             self.statistics.iter().product()
         } else {
             input(self.step, 1).spec.elements()
+        } as usize;
+        // Parts of a fixed size, added in order, give the same sums on any number of cores.
+        let (place, all, part) = (self.place(), self.elements(), (64 * count).max(1 << 18));
+        let of_part = |first: usize| {
+            let mut sums = vec![0.0; count];
+            (first..all.min(first + part)).map(&place).for_each(|at| sums[at[by]] += term(at));
+            sums
         };
-        let mut sums = vec![0.0; count as usize];
-        self.places().for_each(|place| sums[place[by]] += term(place));
-        sums
+        let parts: Vec<_> = (0..all).into_par_iter().step_by(part).map(of_part).collect();
+        (0..count).map(|at| parts.iter().map(|sums| sums[at]).sum()).collect()
     }
 
     fn size(&self) -> f64 {
         (input(self.step, 0).spec.elements() / self.statistics.iter().product::<u64>()) as f64
     }
 
-    fn means(&self, precision: Precision, term: impl Fn([usize; 3]) -> f64) -> Vec<f64> {
+    fn means(&self, precision: Precision, term: impl Fn([usize; 3]) -> f64 + Sync) -> Vec<f64> {
         let stored = if precision == Precision::Working { DataType::F32 } else { DataType::F64 };
         self.sums(1, term).iter().map(|sum| stored.round(sum / self.size())).collect()
     }
@@ -107,7 +123,7 @@ impl Formula for Forward<'_> {
             (x[index] - mean[group]) * inv_std[group] * scale[channel]
                 + bias.map_or(0.0, |bias| bias[in_bias(index)])
         };
-        let mut results = vec![self.0.places().map(y).collect(), inv_std.clone(), mean.clone()];
+        let mut results = vec![self.0.each(y), inv_std.clone(), mean.clone()];
         if let Some(momentum) = at.optional(6)? {
             for (port, new, factor) in
                 [(4, mean, 1.0), (5, variance, self.0.size() / (self.0.size() - 1.0))]
@@ -161,14 +177,14 @@ impl Formula for Backward<'_> {
                 * (d_unit(place) - groups.centring * level[group] - unit(place) * slope[group])
         };
         let dscale = groups.sums(2, |place| dy[place[0]] * unit(place));
-        Ok(vec![groups.places().map(dx).collect(), dscale, groups.sums(2, |[index, ..]| dy[index])])
+        Ok(vec![groups.each(dx), dscale, groups.sums(2, |[index, ..]| dy[index])])
     }
 
     fn scales(&self, at: &Operands) -> Result<Vec<Scale>> {
         let [scale, dy, inv_std] = [at.host(1)?, at.host(2)?, at.host(3)?];
         let term =
             |[index, group, channel]: [usize; 3]| inv_std[group] * dy[index] * scale[channel];
-        let terms = Summary::of(&self.0.places().map(term).collect::<Vec<_>>(), 0.0);
+        let terms = Summary::of(&self.0.each(term), 0.0);
         let sum = at.value(2).size()? * ((dy.len() / scale.len()) as f64).sqrt();
         let shift = shift(at.optional(4)?.unwrap_or_default(), inv_std);
         let sizes = [(terms.rms(), terms.peak()), (sum, 3.0 * shift * sum), (sum, 0.0)];
