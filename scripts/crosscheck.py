@@ -24,7 +24,7 @@ Json = dict[str, Any]
 Tensors = dict[str, Tensor]
 
 # Relative L2 bounds, for a plan that takes no shortcut.
-BOUNDS = {"f64": 1e-12, "f32": 2e-5, "f16": 1e-3, "bf16": 8e-3, "f8": 6e-2, "i8": 0.0}
+BOUNDS = {"f64": 1e-12, "f32": 2e-5, "f16": 1e-3, "bf16": 8e-3, "f8": 6e-2, "f4": 8e-3, "i8": 0.0}
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda t: t,
     "relu": functional.relu,
@@ -109,6 +109,10 @@ def expected(problem: Json, data: Tensors) -> Tensors:
         loss_scale = float(np.float32((y.numel() / y.shape[1]) ** -0.5))  # A graph's scalar is f32.
         dy = (y - data["target"]).detach() * loss_scale
         return {"h": h, "dy": dy} | gradients(y, dy, given)
+    if "dz" in data:
+        given = inputs("scale", "bias", "w")
+        z = data["x"] * data["scale"] + data["bias"]
+        return gradients(convolve(problem, z.relu(), data["w"]), data["dy"], given | {"z": z})
     if problem["op"] == "fprop":
         return fprop(problem, data)
     name = {"dgrad": "x", "wgrad": "w"}[problem["op"]]

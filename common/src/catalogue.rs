@@ -187,6 +187,21 @@ pub const LESSONS: &[Entry] = &[
         Least::ATTENTION,
         "check the block end to end, and give each step's share of the time",
     ),
+    lesson(
+        "run_rope",
+        Least::ATTENTION,
+        "compile the four operations into one kernel, and check it",
+    ),
+    lesson(
+        "run_moe",
+        Least::COMPILING.on_arch(90).with_cudnn(91900),
+        "check the grouped matmul, and time it against a loop of plain ones",
+    ),
+    lesson(
+        "run_backward_fusions",
+        Least::COMPILING.on_arch(80),
+        "check both fusions, and time them against separate kernels",
+    ),
 ];
 
 pub fn entry(name: &str) -> Option<&'static Entry> {

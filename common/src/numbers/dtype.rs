@@ -12,6 +12,10 @@ pub enum DType {
     /// E4M3.
     F8,
     I8,
+    /// E2M1, for a matmul with scales in blocks.
+    F4,
+    /// For such a matmul's weights.
+    I4,
     /// For lengths and indices.
     I32,
 }
@@ -23,6 +27,8 @@ crate::spelled!(DType {
     Bf16: "bf16" "bfloat16" "torch.bfloat16",
     F8: "f8" "fp8" "e4m3" "fp8_e4m3",
     I8: "i8" "int8" "s8",
+    F4: "f4" "fp4" "nvfp4",
+    I4: "i4" "int4",
     I32: "i32" "int32",
 });
 
@@ -46,6 +52,8 @@ impl From<DType> for DataType {
             DType::Bf16 => DataType::Bf16,
             DType::F8 => DataType::F8E4M3,
             DType::I8 => DataType::I8,
+            DType::F4 => DataType::F4E2M1,
+            DType::I4 => DataType::I4,
             DType::I32 => DataType::I32,
         }
     }

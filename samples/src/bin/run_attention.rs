@@ -8,45 +8,68 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use common::lesson::{Pass, Run, Sample, bytes, require, say};
+use common::lesson::{DType, Pass, Run, Sample, bytes, duration, require, say};
 use common::ops::attention::Attend;
 use cudnn::{
-    Attention, Buffers, DataType, Dropout, Graph, GraphBuilder, Heuristic, Layout, TensorSpec,
+    Attention, Buffers, DataType, Dropout, Graph, GraphBuilder, Heuristic, KernelCache, Layout,
+    Pointwise, TensorSpec,
 };
+use itertools::Itertools;
 
 /// Run attention's forward pass, with masks, uneven lengths, a bias and dropout.
 #[derive(Parser)]
 #[command(after_help = "Examples:
   run_attention --mask causal --heads 32 --kv-heads 8 --head-dim 128
   run_attention --lengths 200,31,512 --ragged --window 64
+  run_attention --sinks --softcap 50 --head-dim 192 --value-dim 128
   run_attention --bias --alibi --dropout 0.1")]
-struct Args {}
+struct Args {
+    /// Lower each score by 1 for every N tokens between its query and its key, with a closure
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    fade: Option<u32>,
+    /// Then plan N longer sequences too, with a kernel cache, and show what each costs to build
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    more_lengths: u8,
+}
 
 fn main() -> ExitCode {
     Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run(teach)
 }
 
-fn describe(problem: &Attend) -> GraphBuilder {
+fn describe(args: &Args, problem: &Attend) -> GraphBuilder {
     // Sizes are always (batch, heads, tokens, D), and only the strides give the layout: for
     // `--layout bshd` they are (tokens·heads·D, D, heads·D, 1). k and v may have fewer heads than q.
     let mut graph = Graph::builder();
     let contiguous = |dtype, dims: [u64; 4]| TensorSpec::new(dtype, &dims, Layout::ChannelsFirst);
-    let [q, k, v] = if problem.ragged {
-        // Ragged sequences follow each other with no padding. Offsets say where each one starts.
-        let starts = contiguous(DataType::I32, [problem.batch + 1, 1, 1, 1]);
-        let [of_q, of_kv] =
-            ["q_offsets", "kv_offsets"].map(|name| graph.tensor(name, starts.clone()));
-        let q = graph.ragged("q", problem.queries(), of_q);
-        [q, graph.ragged("k", problem.keys(), of_kv), graph.ragged("v", problem.keys(), of_kv)]
-    } else {
-        let q = graph.tensor("q", problem.queries());
-        [q, graph.tensor("k", problem.keys()), graph.tensor("v", problem.keys())]
-    };
+    // With `--ragged` sequences follow each other with no padding, and `graph.ragged` takes the
+    // place of `graph.tensor`. It also gets a tensor of offsets, which says where each one starts.
+    let [q, k, v] = problem.inputs(&mut graph, ["q", "k", "v"]);
 
     // A causal mask, such as `Mask::Causal`, needs no tensor. The kernel compares positions.
     let mut options = Attention::default();
     options.mask = problem.mask.into();
     options.window = problem.window.map(|keys| keys as u32);
+    options.softcap = problem.softcap;
+    if let Some(distance) = args.fade {
+        // Any other change of the scores is a closure, which describes it in pointwise operations.
+        options.change = Some(graph.score_change(|graph, score| {
+            let [query, key] = [2, 3].map(|axis| graph.position(score, axis));
+            let apart = graph.pointwise(Pointwise::Sub, &[key, query]);
+            let apart = graph.pointwise(Pointwise::Abs, &[apart]);
+            let distance = graph.constant(distance.into(), 4, DataType::F32);
+            let penalty = graph.pointwise(Pointwise::Div, &[apart, distance]);
+            graph.pointwise(Pointwise::Sub, &[score, penalty])
+        }));
+    }
+    if problem.sinks {
+        // A sink takes weight from a query that finds nothing of interest, and gives nothing back.
+        options.sinks =
+            Some(graph.tensor("sinks", contiguous(DataType::F32, [1, problem.heads, 1, 1])));
+    }
+    if problem.ragged && problem.value_dim.is_some() {
+        // Offsets count elements, so rows of another width need their own.
+        options.offsets_of_o = Some(graph.tensor("o_offsets", problem.offsets()));
+    }
     if problem.lengths.is_some() {
         // Lengths are inputs like any other, so one plan serves sequences of any length.
         let spec = contiguous(DataType::I32, [problem.batch, 1, 1, 1]);
@@ -54,7 +77,7 @@ fn describe(problem: &Attend) -> GraphBuilder {
             Some(["q_lengths", "kv_lengths"].map(|name| graph.tensor(name, spec.clone())));
     }
     if problem.bias {
-        // Its sizes are (1, heads, queries, keys), so the whole batch shares it.
+        // Its sizes are (batch, heads, queries, keys), and a size of 1 is shared.
         options.bias = Some(graph.tensor("bias", problem.bias_spec()));
     }
     if problem.alibi {
@@ -68,6 +91,7 @@ fn describe(problem: &Attend) -> GraphBuilder {
         options.dropout = Some(Dropout { probability: problem.dropout, state, shows_mask: true });
     }
 
+    // In FP8 this also adds the scales as inputs, and the largest magnitudes as outputs.
     let results = graph.attention([q, k, v], &options);
     graph.output("o", results.o);
     if let Some(kept) = results.kept {
@@ -76,9 +100,9 @@ fn describe(problem: &Attend) -> GraphBuilder {
     graph
 }
 
-fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
+fn teach(args: &Args, problem: &Attend, run: &Run) -> Result<()> {
     require!(problem.op == Pass::Forward, "--op {}: that is run_attention_backward", problem.op);
-    let graph = describe(problem);
+    let graph = describe(args, problem);
     let Some(target) = run.target([&graph]) else { return Ok(()) };
     let graph = graph.build(target)?;
     say!("pattern  {}", graph.tag());
@@ -90,7 +114,7 @@ fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
     say!(
         "memory   the scores would take {}, and o takes {}",
         bytes(scores),
-        bytes(problem.queries().bytes())
+        bytes(problem.spec("o").bytes())
     );
     run.note("scores_bytes", scores);
 
@@ -99,6 +123,61 @@ fn teach(_: &Args, problem: &Attend, run: &Run) -> Result<()> {
     // checked before they are uploaded. `Buffers` allocates o and the workspace, and calls `plan.bind`.
     let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;
     packs[0].execute(handle)?;
-    run.expect(&packs)?;
+    let micros = run.expect(&packs)?;
+
+    if problem.dtype == DType::F8 {
+        let wide = Attend { dtype: DType::Bf16, ..problem.clone() };
+        run.compare("bf16", &wide, |other| {
+            let graphs = [describe(args, &wide)];
+            other.target(&graphs);
+            let chain = other.bind_chain(&other.verify_chain(&graphs, 1)?)?;
+            let (gain, errors) = (
+                other.time(&chain)? / micros,
+                [run.error(&plans[0]), other.error(chain[0].plan())],
+            );
+            say!(
+                "fp8      {gain:.2}× the speed of bf16, with an error of {:.1e} against {:.1e}",
+                errors[0],
+                errors[1]
+            );
+            Ok(())
+        })?;
+    }
+    with_more_lengths(args, problem, run)
+}
+
+/// Each new length is a new graph. With a kernel cache it need not be a new compilation.
+fn with_more_lengths(args: &Args, problem: &Attend, run: &Run) -> Result<()> {
+    let mut kernels = None;
+    for more in (1..=u64::from(args.more_lengths)).map(|step| 64 * step) {
+        let longer = Attend {
+            seq_len: problem.seq_len + more,
+            kv_len: problem.kv_len + more,
+            ..problem.clone()
+        };
+        run.compare(&format!("kernel cache, length {}", longer.seq_len), &longer, |run| {
+            let mut graph = describe(args, &longer);
+            let Some(target) = run.target([&graph]) else { return Ok(()) };
+            let graph = graph.dynamic_shapes().build(target)?;
+            let kernels = match &mut kernels {
+                Some(kernels) => kernels,
+                None => kernels.insert(KernelCache::new(&graph)?),
+            };
+            let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+            let built = configs
+                .iter()
+                .map(|config| run.filter().build_with(config, |config| kernels.build(config)));
+            let plans = run.verify(
+                &graph,
+                built.take_while_inclusive(|built| built.plan.is_err()).collect(),
+            )?;
+            say!(
+                "kernels  length {} builds in {}",
+                longer.seq_len,
+                duration(plans[0].build_time())
+            );
+            Ok(())
+        })?;
+    }
     Ok(())
 }

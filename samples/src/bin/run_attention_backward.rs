@@ -24,7 +24,7 @@ fn main() -> ExitCode {
 
 fn backward(problem: &Attend, deterministic: bool) -> GraphBuilder {
     let mut graph = Graph::builder();
-    let ([q, o, d_o], [k, v]) = problem.inputs(&mut graph, ["q", "o", "do"], ["k", "v"]);
+    let [q, o, d_o, k, v] = problem.inputs(&mut graph, ["q", "o", "do", "k", "v"]);
     // Each row's log Σ exp(score), from which a weight is exp(score − that).
     let statistics = graph.tensor("stats", problem.statistics());
 
@@ -38,6 +38,9 @@ fn backward(problem: &Attend, deterministic: bool) -> GraphBuilder {
     graph.output("dq", dq).output("dk", dk).output("dv", dv);
     if let Some(d_bias) = gradients.bias {
         graph.output("dbias", d_bias);
+    }
+    if let Some(d_sinks) = gradients.sinks {
+        graph.output("dsinks", d_sinks);
     }
     graph
 }

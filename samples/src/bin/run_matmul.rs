@@ -15,7 +15,9 @@ use cudnn::{Buffers, Graph, GraphBuilder, Pointwise};
 #[command(after_help = "Examples:
   run_matmul --batch 4 --transpose b
   run_matmul --dtype f8 --epilogue bias-gelu
-  run_matmul --dtype bf16 --weights i8 --m 32 --n 4096 --k 4096")]
+  run_matmul --dtype bf16 --weights i8 --m 32 --n 4096 --k 4096
+  run_matmul --weights i4
+  run_matmul --dtype f4 --device b200")]
 struct Args {
     /// How many of the heuristics' plans to time
     #[arg(long, default_value_t = 8, value_name = "N")]
@@ -29,19 +31,26 @@ fn main() -> ExitCode {
 fn describe(problem: &Matmul) -> GraphBuilder {
     // Nothing says "transposed". b is (B, K, N) either way, and its strides tell how it lies.
     let mut graph = Graph::builder();
-    let a = graph.tensor("a", problem.a());
-    let mut b = graph.tensor("b", problem.b());
+    let [a, mut b] = [("a", problem.a()), ("b", problem.b())].map(|(name, spec)| {
+        let stored = graph.tensor(name, spec);
+        // Four bits have so little range that each block of values along K has a scale of its own.
+        let Some((spec, block)) = problem.block_scales(name) else { return stored };
+        let scales = graph.tensor(&format!("{name}_scales"), spec);
+        graph.dequantize(stored, scales, block)
+    });
 
-    // int8 weights take half the memory traffic, and are widened as the kernel loads them.
+    // Narrow weights take less memory traffic, and are widened as the kernel loads them.
     if problem.weights() != problem.dtype {
-        b = graph.pointwise(Pointwise::Identity, &[b]);
+        if problem.block.is_none() {
+            b = graph.pointwise(Pointwise::Identity, &[b]);
+        }
         graph.with_type(b, problem.dtype.into());
     }
     let mut c = graph.matmul(a, b);
 
     // FP8 has so little range that each tensor is stored divided by a scale, which is undone here.
     // The scales must be on the GPU: cuBLAS's engine accepts them by value, and then fails.
-    if problem.dtype == DType::F8 {
+    if problem.has_whole_scales() {
         for name in ["a_scale", "b_scale"] {
             let scale = graph.tensor(name, Matmul::scale_spec());
             c = graph.pointwise(Pointwise::Mul, &[c, scale]);
@@ -83,7 +92,11 @@ fn teach(args: &Args, problem: &Matmul, run: &Run) -> Result<()> {
 
     // Fusing saves passes over c, but only a plain product may use cuBLAS's kernels. So measure.
     // On its own, a pointwise operation takes only one matrix, and no sums in i32.
-    if problem.epilogue != Epilogue::None && problem.dtype != DType::I8 && problem.batch == 1 {
+    if problem.epilogue != Epilogue::None
+        && problem.dtype != DType::I8
+        && problem.batch == 1
+        && problem.block.is_none()
+    {
         let apart = [earlier, graph.split(problem.c().dtype())].concat();
         run.compare_unfused(&apart, Some(fused))?;
     }

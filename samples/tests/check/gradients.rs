@@ -98,7 +98,7 @@ fn the_last_causal_tap_meets_the_present() {
 
 #[test]
 fn of_the_norms() {
-    for kind in ["layer", "rms", "batch", "instance"] {
+    for kind in ["layer", "rms", "batch", "instance", "adaptive"] {
         let norm = parsed::<Normalisation>(&format!("--kind {kind} --input 2,3,5 --dtype f32"));
         let pairs = [("x", "dx"), ("scale", "dscale"), ("bias", "dbias")];
         assert_gradients(norm, &pairs[..if kind == "rms" { 2 } else { 3 }], weighted("y", "dy"));
@@ -120,12 +120,18 @@ fn of_attention() {
         "--seq-len 3 --kv-len 5",
         "--seq-len 5 --kv-len 3 --mask bottom-right --window 2",
         "--lengths 4,0,2 --alibi",
+        "--seq-len 4 --softcap 0.7 --value-dim 2 --bias-shape 2,1,1",
+        "--lengths 3,1 --mask causal --sinks",
         "--seq-len 4 --dropout 0.4",
     ] {
         let flags = format!("--op backward --heads 2 --kv-heads 1 --head-dim 3 --bias {options}");
-        let pairs = [("q", "dq"), ("k", "dk"), ("bias", "dbias"), ("v", "dv")];
+        let pairs = [("q", "dq"), ("k", "dk"), ("bias", "dbias"), ("v", "dv"), ("sinks", "dsinks")];
         // The host draws its dropout mask from v, which must then stay as it is.
-        let count = if options.contains("dropout") { 3 } else { 4 };
+        let count = if options.contains("dropout") {
+            3
+        } else {
+            4 + usize::from(options.contains("sinks"))
+        };
         assert_gradients(parsed::<Attend>(&flags), &pairs[..count], weighted("o", "do"));
     }
 }

@@ -1,5 +1,6 @@
 //! The check itself: what it must catch, what it must pass, and the formulas behind it.
 
+mod attention;
 mod examples;
 mod fold;
 mod gradients;

@@ -16,6 +16,7 @@ const ATTRIBUTE_TYPES: &[&str] = &[
     "cudnnBackend(HeurMode|KnobType|NumericalNote|BehaviorNote|TensorReordering)_t",
     "cudnn(ConvolutionMode|PointwiseMode|ReduceTensorOp|NanPropagation|GenStatsMode)_t",
     "cudnn(BackendNormMode|BackendNormFwdPhase|ResampleMode|PaddingMode|RngDistribution)_t",
+    "cudnnMoeGroupedMatmulMode_t",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -16,7 +16,7 @@ const WORKSPACE_ALIGNMENT: u64 = 128;
 /// | --- | --- |
 /// | An input or an output | A [`Buffer`]. |
 /// | A [scalar](GraphBuilder::scalar) | A number. It is converted to the scalar's type. |
-/// | Lengths, offsets or a page table | Their values, as a `Vec<i32>` or a slice. They are checked and copied to the GPU. |
+/// | Lengths, offsets, experts' starts or a page table | Their values, as a `Vec<i32>` or a slice. They are checked and copied to the GPU. |
 ///
 /// Values of the last kind steer a kernel's addresses, and so a wrong one could reach any memory.
 /// Where they are already on the GPU, or change between executions, use [`Binding::trusted`].
@@ -38,7 +38,7 @@ impl Binding {
     /// # Safety
     /// Whenever the plan runs, each length must be from 0 to its tensor's, each page number must name
     /// a page of the cache, and the offsets must rise, be multiples of 16 bytes and keep every
-    /// sequence inside its buffer.
+    /// sequence inside its buffer. Experts' starts must rise from 0, and stay among the tokens.
     pub unsafe fn trusted(buffer: &Buffer) -> Binding {
         Binding(Given::Trusted(buffer.clone()))
     }
@@ -101,6 +101,12 @@ pub(crate) fn check(
     let scratch =
         gpu::require_room("the workspace", &workspace, workspace_bytes, WORKSPACE_ALIGNMENT)?;
     let mut uses = vec![("the workspace", scratch, true)];
+    let values = |uid| {
+        bindings.iter().find_map(|(tensor, given)| match given {
+            Given::Indices(values) if tensor.uid == uid => Some(&values[..]),
+            _ => None,
+        })
+    };
     for (at, (tensor, given)) in bindings.iter().enumerate() {
         let TensorInfo { name, spec, role, uid, overwrites, constant, .. } = tensor;
         let is_new = bindings[..at].iter().all(|(other, _)| other.uid != *uid);
@@ -119,7 +125,8 @@ pub(crate) fn check(
                 "{name} steers the kernel's addresses: bind its values as a Vec<i32>, or its buffer through Binding::trusted"
             ),
             (_, Given::Memory(memory) | Given::Trusted(memory)) => {
-                let used = gpu::require_room(name, memory, spec.bytes(), spec.alignment())?;
+                let bytes = graph.ragged_bytes(tensor, values).unwrap_or(spec.bytes());
+                let used = gpu::require_room(name, memory, bytes, spec.alignment())?;
                 uses.push((name, used, is_written));
             }
             (_, Given::Indices(values)) if spec.dtype() == DataType::I32 && !is_written => {
@@ -228,10 +235,12 @@ mod tests {
         let memory =
             ["q", "k", "v", "o"].into_iter().zip(1..).map(|(name, at)| (name, Memory(place(at))));
         let mut sound = memory.collect::<Vec<_>>();
-        sound.extend([("offsets", Indices(vec![0, 32, 64])), ("table", Indices(vec![4, 0, 1, 2]))]);
+        sound.extend([("offsets", Indices(vec![0, 32, 32])), ("table", Indices(vec![4, 0, 1, 2]))]);
         sound.extend([("queries", Indices(vec![4, 0])), ("keys", Indices(vec![32, 1]))]);
         for (change, expected) in [
             (("keys", Trusted(place(9))), ""),
+            (("q", Memory(1 << 20..(1 << 20) + 64)), ""),
+            (("q", Memory(1 << 20..(1 << 20) + 63)), "the buffer for q has 63 bytes and needs 64"),
             (("keys", Trusted(place(4))), "keys overlaps o"),
             (("keys", Memory(place(9))), "keys steers the kernel's addresses"),
             (("table", Memory(place(9))), "table steers the kernel's addresses"),

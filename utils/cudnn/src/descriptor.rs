@@ -60,6 +60,8 @@ macro_rules! values {
 
 values! {
     i64 => INT64, |v| v.to_string();
+    i32 => INT32, |v| v.to_string();
+    sys::cudnnMoeGroupedMatmulMode_t => MOE_GROUPED_MATMUL_MODE, |v| v.0.to_string();
     bool => BOOLEAN, |v| v.to_string();
     f32 => FLOAT, |v| v.to_string();
     f64 => DOUBLE, |v| v.to_string();

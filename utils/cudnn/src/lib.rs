@@ -72,9 +72,9 @@ pub use error::{Error, Result};
 pub use filter::PlanFilter;
 pub use find::{Sampling, Timed, find, rank};
 pub use graph::{
-    Attended, Attention, AttentionGradients, Conv, ConvMode, ConvPass, Dropout, GraphBuilder, Mask,
-    Norm, NormGradients, NormInputs, Op, Pointwise, Pool, Pooling, Reduction, Statistics, Step,
-    Tensor, TensorId, TensorInfo, TensorRole,
+    Attended, Attention, AttentionGradients, Conv, ConvMode, ConvPass, Dropout, FP8_SCALES,
+    GraphBuilder, Mask, Norm, NormGradients, NormInputs, Op, Pointwise, Pool, Pooling, Reduction,
+    ScoreChange, Statistics, Step, Tensor, TensorId, TensorInfo, TensorRole,
 };
 pub use handle::Handle;
 pub use install::{InstallError, companion_folders, mapped_libraries};

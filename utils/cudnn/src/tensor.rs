@@ -52,7 +52,8 @@ impl TensorSpec {
         TensorSpec { alignment, ..self }
     }
 
-    /// Marks a filter whose data went through [`crate::reorder_int8x32_filter`].
+    /// Marks a filter whose data went through [`crate::reorder_int8x32_filter`], or FP8 scales of blocks
+    /// that lie in tiles of 128 by 4, as Blackwell's tensor cores read them.
     pub fn reordered(self) -> Self {
         TensorSpec { reordered: true, ..self }
     }
@@ -178,7 +179,11 @@ impl TensorSpec {
                 "{name} is {dims:?} in vectors of {lanes}: they hold 4 or 32 channels and must be full"
             );
         }
-        require!(!self.reordered || self.lanes() == 32, "{name} is reordered but not int8x32");
+        let is_scale = matches!(self.dtype, DataType::F8E4M3 | DataType::F8E8M0);
+        require!(
+            !self.reordered || self.lanes() == 32 || is_scale,
+            "{name} is reordered but not int8x32"
+        );
         Ok(())
     }
 }

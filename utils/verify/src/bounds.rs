@@ -117,7 +117,11 @@ impl Expectation {
         };
         // Where the terms cancel to less than their own rounding, what is left has no scale to keep.
         let is_clear = self.rms >= self.noise_around_sums(shortcuts) * self.size();
-        let drift = is_clear.then_some(MOST_DRIFT);
+        // Attention in FP8 rounds its weights to four bits, and equal weights all the same way.
+        let rounds_to_fp8 =
+            self.accuracy.operands.bytes() == 1 && self.accuracy.erring_together > 1;
+        let of_fp8 = if rounds_to_fp8 { self.accuracy.operands.roundoff() } else { 0.0 };
+        let drift = is_clear.then_some(MOST_DRIFT.max(of_fp8));
         Bounds { rounds_reference: true, relative, absolute, rms: None, drift }
     }
 

@@ -133,7 +133,7 @@ impl Computation {
     /// Whether its graphs themselves ask for sums in any order, so that no note need say so.
     pub fn may_vary(&self) -> bool {
         self.steps.iter().any(|step| {
-            matches!(step.op, Op::Attention(options) if step.inputs.len() > ports::O && !options.deterministic && options.learned_bias().is_none())
+            matches!(step.op, Op::Attention(options) if step.inputs.len() > ports::O && (options.sinks.is_some() || !options.deterministic && options.learned_bias().is_none()))
         })
     }
 

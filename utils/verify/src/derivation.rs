@@ -187,7 +187,7 @@ impl<'a> Walk<'a> {
 
     fn define(&mut self, TensorInfo { name, spec, .. }: &TensorInfo) -> Result<&mut TensorDef> {
         require!(
-            spec.dtype().holds_numbers(),
+            spec.dtype().is_number(),
             "{name} is {}, which cannot be checked in memory",
             spec.dtype()
         );

@@ -25,8 +25,32 @@ pub struct Storage {
 
 impl From<TensorSpec> for Storage {
     fn from(spec: TensorSpec) -> Storage {
-        Storage { dims: spec.dims().into(), spec, groups: [1; 2], moves: None }
+        let plain =
+            Storage { dims: spec.dims().into(), spec: spec.clone(), groups: [1; 2], moves: None };
+        if spec.is_reordered() && spec.lanes() == 1 {
+            plain.moved(move || tiled(&spec))
+        } else {
+            plain
+        }
     }
+}
+
+/// Where Blackwell wants each scale of a block. A row of them runs along K. They lie in tiles of
+/// 128 rows by 4, and in a tile the rows that are 32 apart lie together.
+fn tiled(spec: &TensorSpec) -> Vec<Moved> {
+    let along = spec
+        .dims()
+        .iter()
+        .zip(spec.strides())
+        .filter(|(_, stride)| **stride == 1)
+        .map(|(size, _)| *size);
+    let (width, count) = (along.max().unwrap_or(1) as usize, spec.elements() as usize);
+    let place = |at: usize| {
+        let (row, column) = (at / width, at % width);
+        512 * (row / 128 * width / 4 + column / 4) + row % 32 * 16 + row % 128 / 32 * 4 + column % 4
+    };
+    let is_whole = width.is_multiple_of(4) && count.is_multiple_of(128 * width);
+    (0..count).map(|at| (at..at + 1, if is_whole { place(at) } else { at })).collect()
 }
 
 impl Storage {
@@ -54,6 +78,7 @@ impl Storage {
     pub(crate) fn is_plain(&self) -> bool {
         self.moves.is_none()
             && self.spec.lanes() == 1
+            && self.dtype().holds_numbers()
             && layout::span(&self.spec) as u64 == self.elements()
     }
 
@@ -64,12 +89,16 @@ impl Storage {
                 spec.dtype().encode(value, to)
             });
         }
-        let (mut bytes, size) = (vec![0; self.spec.bytes() as usize], self.dtype().bytes());
+        let (is_halved, size) = (self.dtype().bits() == 4, self.dtype().bytes());
+        let mut bytes = vec![0; self.spec.bytes() as usize * (1 + usize::from(is_halved))];
         [fill::<1>, fill::<2>, fill::<4>, fill::<8>][size.ilog2() as usize](
             &self.spec,
             &self.pad(values),
             &mut bytes,
         );
+        if is_halved {
+            return bytes.chunks(2).map(|pair| pair[0] | pair[1] << 4).collect();
+        }
         self.rearrange(bytes, size as usize, |[described, real]| [described, real])
     }
 
@@ -79,6 +108,8 @@ impl Storage {
             layout::gather(spec, bytes.as_chunks::<N>().0, |from| spec.dtype().decode(from))
         }
         let size = self.dtype().bytes();
+        let halves = || bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).collect();
+        let bytes = if self.dtype().bits() == 4 { halves() } else { bytes };
         let bytes = self.rearrange(bytes, size as usize, |[described, real]| [real, described]);
         self.crop(
             [read::<1>, read::<2>, read::<4>, read::<8>][size.ilog2() as usize](&self.spec, &bytes)
@@ -170,6 +201,10 @@ mod tests {
         );
         let vectors = of(&[1, 8, 2], Layout::Vectors(4)).padded_from(&[1, 4, 2], [1, 2]);
         assert_packs(vectors, &[1, 3, 0, 0, 2, 4, 0, 0, 5, 7, 0, 0, 6, 8, 0, 0]);
+        assert_packs(
+            TensorSpec::new(DataType::I4, &[1, 4], Layout::ChannelsFirst).into(),
+            &[0x21, 0x43],
+        );
         let ragged = of(&[2, 3], Layout::ChannelsFirst).moved(|| vec![(0..1, 0), (3..5, 1)]);
         assert_packs(ragged, &[1, 4, 5, 0, 0, 0]);
     }

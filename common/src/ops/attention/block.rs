@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use clap::Args;
 use cudnn::TensorSpec;
-use itertools::iproduct;
 use serde_json::json;
 use verify::{Computation, Draw, Draws, Hints, Tensors};
 
 use super::problem::{Attend, FAMILY, HeadFlags, Mask};
+use super::rope::{TABLES, tables};
 use crate::numbers::dims::Layout;
 use crate::numbers::dtype::DType;
 use crate::ops::family::{self, Family};
@@ -33,7 +33,6 @@ pub struct Block {
 
 type Named<'a> = (&'a str, TensorSpec);
 
-const TABLES: [&str; 3] = ["cos", "sin", "quarter_turn"];
 const SCALES: [&str; 2] = ["scale_1", "scale_2"];
 const WEIGHTS: [&str; 7] = ["w_q", "w_k", "w_v", "w_o", "w_up", "w_gate", "w_down"];
 
@@ -109,22 +108,6 @@ impl Block {
                 .with_strides(&[size, width, 1]),
         )
     }
-
-    /// RoPE turns channels i and i + D/2 of each head by an angle that grows with the position.
-    fn tables(&self) -> Tensors {
-        let (size, half) = (self.attention.head_dim, self.attention.head_dim / 2);
-        let angles = iproduct!(0..self.tokens(), 0..size).map(|(token, channel)| {
-            (token % self.attention.seq_len) as f64
-                * 10_000f64.powf(-((channel % half) as f64) / half as f64)
-        });
-        let turn = |(from, to)| f64::from(to == from + half) - f64::from(from == to + half);
-        let turns: Vec<f64> = iproduct!(0..size, 0..size).map(turn).collect();
-        by_name([
-            ("cos", angles.clone().map(f64::cos).collect()),
-            ("sin", angles.map(f64::sin).collect()),
-            ("quarter_turn", turns),
-        ])
-    }
 }
 
 impl AnyProblem for Block {
@@ -145,8 +128,8 @@ impl AnyProblem for Block {
     }
 
     fn hints(&self) -> Hints {
-        let (names, block) =
-            ([&["x"][..], &SCALES, &WEIGHTS, &TABLES, &Self::STEPS].concat(), self.clone());
+        let names = [&["x"][..], &SCALES, &WEIGHTS, &TABLES, &Self::STEPS].concat();
+        let Attend { batch, seq_len, head_dim, .. } = self.attention;
         let draws = SCALES
             .map(|name| (name, Draw::Positive(1.0)))
             .into_iter()
@@ -155,7 +138,7 @@ impl AnyProblem for Block {
             .chain([("x", Draw::Normal(1.0))])
             .map(|(name, draw)| (name, Draws::new(draw, None)));
         let fill = move |_: &Computation, inputs: &mut Tensors, _| {
-            inputs.extend(block.tables());
+            inputs.extend(tables(batch, seq_len, head_dim));
             Ok(())
         };
         let storages = by_name(names.into_iter().map(|name| (name, self.spec(name))));

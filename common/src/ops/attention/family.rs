@@ -1,10 +1,11 @@
 //! What makes attention a family.
 
-use cudnn::GraphBuilder;
+use cudnn::{DataType, GraphBuilder, Layout, TensorSpec};
 use verify::{Draws, Hints};
 
 use super::problem::{Attend, AttentionFlags, FAMILY, Mask};
 use crate::Invalid;
+use crate::numbers::dtype::DType;
 use crate::ops::family::{self, Family, Pass};
 use crate::ops::problem::{AnyProblem, Work, by_name};
 
@@ -33,8 +34,10 @@ impl AnyProblem for Attend {
             }
             None => self.batch as f64 * self.scores_seen(0),
         };
-        let products = if self.op == Pass::Backward { 7.0 } else { 2.0 };
-        Work::Flops(2.0 * products * scores * (self.heads * self.head_dim) as f64)
+        let [of_keys, of_values] = if self.op == Pass::Backward { [4, 3] } else { [1, 1] };
+        let channels =
+            of_keys * self.head_dim + of_values * self.value_dim.unwrap_or(self.head_dim);
+        Work::Flops(2.0 * scores * (self.heads * channels) as f64)
     }
 
     fn share_of_last_graph(&self) -> f64 {
@@ -49,7 +52,9 @@ impl AnyProblem for Attend {
     fn hints(&self) -> Hints {
         let lengths =
             |side| Draws::given(self.each_length(side).into_iter().map(|length| length as f64));
+        let sinks = TensorSpec::new(DataType::F32, &[self.heads], Layout::ChannelsFirst);
         Hints {
+            storages: by_name([("sinks", sinks.clone()), ("dsinks", sinks)]),
             draws: by_name([
                 ("q_lengths", lengths(0)),
                 ("kv_lengths", lengths(1)),
@@ -72,14 +77,21 @@ impl Family for Attend {
 
     /// Sizes that cuDNN's kernels take, and then one option fewer at a time.
     fn neighbours(&self) -> Vec<Attend> {
-        let changes: [fn(&mut Attend); 8] = [
+        let changes: [fn(&mut Attend); 12] = [
             |other| other.head_dim = other.head_dim.next_multiple_of(8).min(128),
             |other| {
                 (other.seq_len, other.kv_len) =
                     (other.seq_len.next_multiple_of(64), other.kv_len.next_multiple_of(64))
             },
+            |other| other.value_dim = None,
+            |other| other.softcap = None,
+            |other| other.sinks = false,
+            |other| other.dtype = if other.dtype == DType::F8 { DType::Bf16 } else { other.dtype },
             |other| other.dropout = 0.0,
-            |other| (other.bias, other.bias_shape, other.fixed_bias) = (false, None, false),
+            |other| {
+                (other.bias, other.bias_shape, other.bias_dtype, other.fixed_bias) =
+                    (false, None, None, false)
+            },
             |other| other.alibi = false,
             |other| other.ragged = false,
             |other| other.lengths = other.lengths.take().filter(|_| other.ragged),

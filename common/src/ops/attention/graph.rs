@@ -1,29 +1,32 @@
 //! Attention's graphs. The lessons explain them.
 
+use std::collections::HashMap;
+
 use cudnn::{Attention, DataType, Dropout, Graph, GraphBuilder, Layout, Tensor, TensorSpec};
+use itertools::Itertools;
 
 use super::problem::{Attend, Mask};
 use crate::ops::family::Pass;
 
 impl Attend {
-    /// Adds tensors like q, and tensors like k, all ragged if the problem is.
-    pub fn inputs<const Q: usize, const K: usize>(
+    /// Adds some of q, k, v, o and do, all ragged if the problem is.
+    pub fn inputs<const N: usize>(
         &self,
         graph: &mut GraphBuilder,
-        queries: [&str; Q],
-        keys: [&str; K],
-    ) -> ([Tensor; Q], [Tensor; K]) {
-        let [q_offsets, kv_offsets] = ["q_offsets", "kv_offsets"].map(|name| {
-            self.ragged.then(|| graph.tensor(name, column(DataType::I32, self.batch + 1)))
-        });
-        let mut add = |name, spec, offsets| match offsets {
-            Some(offsets) => graph.ragged(name, spec, offsets),
-            None => graph.tensor(name, spec),
-        };
-        (
-            queries.map(|name| add(name, self.queries(), q_offsets)),
-            keys.map(|name| add(name, self.keys(), kv_offsets)),
-        )
+        names: [&str; N],
+    ) -> [Tensor; N] {
+        let offsets =
+            names.iter().filter(|_| self.ragged).map(|name| self.offsets_of(name)).unique();
+        let offsets: HashMap<_, _> =
+            offsets.map(|name| (name, graph.tensor(name, self.offsets()))).collect();
+        names.map(|name| match offsets.get(self.offsets_of(name)) {
+            Some(&offsets) => graph.ragged(name, self.spec(name), offsets),
+            None => graph.tensor(name, self.spec(name)),
+        })
+    }
+
+    pub fn offsets(&self) -> TensorSpec {
+        column(DataType::I32, self.batch + 1)
     }
 
     /// The problem's options, with the tensors that they need. `run_attention` spells them out.
@@ -38,7 +41,9 @@ impl Attend {
         options.bias = self.bias.then(|| graph.tensor("bias", self.bias_spec()));
         options.bias_is_fixed = self.fixed_bias;
         let slopes = TensorSpec::new(DataType::F32, &[1, self.heads, 1, 1], Layout::ChannelsFirst);
-        options.slopes = self.alibi.then(|| graph.tensor("slopes", slopes));
+        options.slopes = self.alibi.then(|| graph.tensor("slopes", slopes.clone()));
+        (options.softcap, options.sinks) =
+            (self.softcap, self.sinks.then(|| graph.tensor("sinks", slopes)));
         options.dropout = (self.dropout > 0.0).then(|| {
             let state = ["dropout_seed", "dropout_offset"]
                 .map(|name| graph.tensor(name, column(DataType::I64, 1)));
@@ -50,8 +55,10 @@ impl Attend {
 
     pub fn forward_graph(&self) -> GraphBuilder {
         let mut graph = Graph::builder();
-        let (([q], [k, v]), options) =
-            (self.inputs(&mut graph, ["q"], ["k", "v"]), self.options(&mut graph));
+        let ([q, k, v], mut options) =
+            (self.inputs(&mut graph, ["q", "k", "v"]), self.options(&mut graph));
+        let needs_own = self.ragged && self.value_dim.is_some();
+        options.offsets_of_o = needs_own.then(|| graph.tensor("o_offsets", self.offsets()));
         let results = graph.attention([q, k, v], &options);
         for (name, result) in
             [("o", Some(results.o)), ("stats", results.statistics), ("kept", results.kept)]
@@ -63,15 +70,13 @@ impl Attend {
 
     pub(super) fn backward_graph(&self) -> GraphBuilder {
         let mut graph = Graph::builder();
-        let ([q, o, d_o], [k, v]) = self.inputs(&mut graph, ["q", "o", "do"], ["k", "v"]);
+        let [q, o, d_o, k, v] = self.inputs(&mut graph, ["q", "o", "do", "k", "v"]);
         let (statistics, options) =
             (graph.tensor("stats", self.statistics()), self.options(&mut graph));
         let gradients = graph.attention_backward([q, k, v], [o, statistics, d_o], &options);
-        for (name, gradient) in ["dq", "dk", "dv", "dbias"]
-            .into_iter()
-            .zip(gradients.qkv.into_iter().chain(gradients.bias))
-        {
-            graph.output(name, gradient);
+        let all = gradients.qkv.map(Some).into_iter().chain([gradients.bias, gradients.sinks]);
+        for (name, gradient) in ["dq", "dk", "dv", "dbias", "dsinks"].into_iter().zip(all) {
+            gradient.map(|gradient| graph.output(name, gradient));
         }
         graph
     }

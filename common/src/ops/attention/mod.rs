@@ -5,7 +5,9 @@ mod family;
 mod graph;
 mod paged;
 mod problem;
+mod rope;
 
 pub use block::Block;
 pub use paged::Paged;
 pub use problem::{Attend, Mask, Order};
+pub use rope::Rope;

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::numbers::dims::{Layout, Sizes};
 use crate::numbers::dtype::DType;
-use crate::ops::family::{Pass, require_sizes};
+use crate::ops::family::{Pass, require_float, require_sizes};
 use crate::{Invalid, require};
 
 pub(super) const FAMILY: &str = "attention";
@@ -44,7 +44,7 @@ pub struct HeadFlags {
     /// D, the channels of one head
     #[arg(long, default_value_t = 64, allow_negative_numbers = true)]
     pub head_dim: u64,
-    /// bf16 or f16
+    /// bf16 or f16, and in run_attention and run_attention_backward also f8
     #[arg(long, default_value = "bf16")]
     pub dtype: DType,
 }
@@ -60,6 +60,15 @@ pub struct AttentionFlags {
     /// The keys of a sequence [default: S]
     #[arg(long, allow_negative_numbers = true)]
     kv_len: Option<u64>,
+    /// The channels of one head of v and o [default: D]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    value_dim: Option<u64>,
+    /// Make each scaled score s into C·tanh(s/C), before any bias or mask
+    #[arg(long, value_name = "C", allow_negative_numbers = true)]
+    softcap: Option<f32>,
+    /// Give each head one more score, which joins the softmax and has no value
+    #[arg(long)]
+    sinks: bool,
     /// none, causal, or bottom-right, which is causal counted from the ends
     #[arg(long, default_value = "none")]
     mask: Mask,
@@ -78,6 +87,9 @@ pub struct AttentionFlags {
     /// The bias's first two or three sizes, each 1 or the full one [default: 1,H]
     #[arg(long, value_name = "B,H[,S]")]
     bias_shape: Option<Sizes>,
+    /// The bias's type: f32, f16 or bf16 [default: --dtype]
+    #[arg(long, value_name = "DTYPE")]
+    bias_dtype: Option<DType>,
     /// The bias is not learned, as a mask is not, and gets no gradient
     #[arg(long)]
     fixed_bias: bool,
@@ -104,6 +116,10 @@ pub struct Attend {
     pub seq_len: u64,
     pub kv_len: u64,
     pub head_dim: u64,
+    /// Where it is not `head_dim`.
+    pub value_dim: Option<u64>,
+    pub softcap: Option<f32>,
+    pub sinks: bool,
     pub mask: Mask,
     pub window: Option<u64>,
     pub lengths: Option<Sizes>,
@@ -111,6 +127,7 @@ pub struct Attend {
     pub bias: bool,
     /// Where it is not (1, H, S).
     pub bias_shape: Option<Sizes>,
+    pub bias_dtype: Option<DType>,
     pub fixed_bias: bool,
     pub alibi: bool,
     pub dropout: f64,
@@ -157,6 +174,10 @@ impl HeadFlags {
             head_dim,
             lengths,
             dtype,
+            value_dim: None,
+            softcap: None,
+            sinks: false,
+            bias_dtype: None,
             mask: Mask::None,
             window: None,
             ragged: false,
@@ -174,10 +195,21 @@ impl HeadFlags {
 impl AttentionFlags {
     pub(super) fn checked(self) -> Result<Attend, Invalid> {
         let AttentionFlags { window, ragged, fixed_bias, alibi, dropout, layout, op, .. } = self;
-        let bias = self.bias || fixed_bias || self.bias_shape.is_some();
+        let bias =
+            self.bias || fixed_bias || self.bias_shape.is_some() || self.bias_dtype.is_some();
         let longest = self.lengths.as_ref().and_then(|lengths| lengths.0.iter().copied().max());
         let seq_len = self.seq_len.or(longest).unwrap_or(256);
-        let plain = self.heads.attend([seq_len, self.kv_len.unwrap_or(seq_len)], self.lengths)?;
+        let (dtype, softcap, sinks) = (self.heads.dtype, self.softcap, self.sinks);
+        let heads =
+            HeadFlags { dtype: if dtype == DType::F8 { DType::Bf16 } else { dtype }, ..self.heads };
+        let plain = heads.attend([seq_len, self.kv_len.unwrap_or(seq_len)], self.lengths)?;
+        let value_dim = self.value_dim.filter(|&size| size != plain.head_dim);
+        value_dim.iter().try_for_each(|&size| require_sizes(&[("value-dim", size)], 4096))?;
+        let cap = softcap.unwrap_or(1.0);
+        require!(cap.is_normal() && cap > 0.0, "--softcap {cap} must be above 0, and finite");
+        let bias_dtype = self.bias_dtype.filter(|&own| own != dtype);
+        bias_dtype.iter().try_for_each(|&dtype| require_float(dtype, Layout::Nchw))?;
+        let plain = Attend { dtype, value_dim, softcap, sinks, bias_dtype, ..plain };
         window.iter().try_for_each(|&window| require_sizes(&[("window", window)], 1 << 24))?;
         require!((0.0..1.0).contains(&dropout), "--dropout {dropout}: expected 0 to under 1");
         require!(!ragged || longest.is_some(), "--ragged needs --lengths");
@@ -185,7 +217,11 @@ impl AttentionFlags {
             !ragged || layout == Order::Bshd,
             "--ragged needs --layout bshd, and not {layout}"
         );
-        let most = plain.queries().elements().max(plain.keys().elements());
+        let most = ["q", "k", "v", "o"]
+            .map(|name| plain.spec(name).elements())
+            .into_iter()
+            .max()
+            .unwrap_or(0);
         require!(
             !ragged || most < 1 << 31,
             "--ragged counts in i32, and a tensor has {most} elements"
@@ -247,21 +283,40 @@ impl Attend {
         (0..queries).map(seen).sum()
     }
 
-    /// q, o and their gradients.
     pub fn queries(&self) -> TensorSpec {
-        self.rows([self.batch, self.heads, self.seq_len])
+        self.spec("q")
     }
 
-    /// k, v and their gradients.
-    pub fn keys(&self) -> TensorSpec {
-        self.rows([self.batch, self.kv_heads, self.kv_len])
+    /// That of q, k, v, o or do.
+    pub fn spec(&self, name: &str) -> TensorSpec {
+        let head_dim = if matches!(name, "q" | "k") {
+            self.head_dim
+        } else {
+            self.value_dim.unwrap_or(self.head_dim)
+        };
+        let (heads, length) = if matches!(name, "k" | "v") {
+            (self.kv_heads, self.kv_len)
+        } else {
+            (self.heads, self.seq_len)
+        };
+        Attend { head_dim, ..self.clone() }.rows([self.batch, heads, length])
+    }
+
+    /// The name of the tensor that says where each sequence of a ragged q, k, v, o or do starts.
+    pub fn offsets_of(&self, name: &str) -> &'static str {
+        match (name, self.value_dim) {
+            ("v", Some(_)) => "v_offsets",
+            ("o" | "do", Some(_)) => "o_offsets",
+            ("k" | "v", _) => "kv_offsets",
+            _ => "q_offsets",
+        }
     }
 
     pub fn bias_spec(&self) -> TensorSpec {
         let mut dims = [1, self.heads, self.seq_len, self.kv_len];
         let given = self.bias_shape.iter().flat_map(|shape| &shape.0);
         dims.iter_mut().zip(given).for_each(|(size, given)| *size = *given);
-        Layout::Nchw.spec(self.dtype, &dims)
+        Layout::Nchw.spec(self.bias_dtype.unwrap_or(self.dtype), &dims)
     }
 
     /// The scores, if they were stored.

@@ -55,7 +55,8 @@ impl Family for Matmul {
         let by_columns = Matmul { transpose: Some(Transposed::B), ..*self };
         let [m, n, k] = [self.m, self.n, self.k].map(|size| size.next_multiple_of(16));
         let padded = Matmul { m, n, k, ..by_columns };
-        let in_f16 = |other| Matmul { dtype: DType::F16, weights: Some(DType::F16), ..other };
+        let in_f16 =
+            |other| Matmul { dtype: DType::F16, weights: Some(DType::F16), block: None, ..other };
         let all = [by_columns, padded, in_f16(*self), in_f16(padded)];
         all.into_iter().filter(|other| other != self).collect()
     }

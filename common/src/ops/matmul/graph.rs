@@ -3,7 +3,6 @@
 use cudnn::{Graph, GraphBuilder, Pointwise, Tensor};
 
 use super::problem::{Epilogue, Matmul};
-use crate::numbers::dtype::DType;
 
 impl Matmul {
     /// SwiGLU's other product, `up`, which a graph of its own computes first.
@@ -36,12 +35,17 @@ impl Matmul {
     }
 
     fn product(&self, graph: &mut GraphBuilder, weights: &str) -> Tensor {
-        let (a, mut b) = (graph.tensor("a", self.a()), graph.tensor(weights, self.b()));
+        let [a, mut b] = [("a", self.a()), (weights, self.b())].map(|(name, spec)| {
+            let stored = graph.tensor(name, spec);
+            let Some((spec, block)) = self.block_scales(name) else { return stored };
+            let scales = graph.tensor(&format!("{name}_scales"), spec);
+            graph.dequantize(stored, scales, block)
+        });
         if self.weights() != self.dtype {
-            b = graph.pointwise(Pointwise::Identity, &[b]);
+            b = if self.block.is_some() { b } else { graph.pointwise(Pointwise::Identity, &[b]) };
             graph.with_type(b, self.dtype.into());
         }
-        let scales = Matmul::SCALES.iter().filter(|_| self.dtype == DType::F8);
+        let scales = Matmul::SCALES.iter().filter(|_| self.has_whole_scales());
         scales.fold(graph.matmul(a, b), |product, (name, _)| {
             let scale = graph.tensor(name, Matmul::scale_spec());
             graph.pointwise(Pointwise::Mul, &[product, scale])

@@ -1,7 +1,7 @@
 //! A batch of products: its flags, shapes and types.
 
 use clap::Args;
-use cudnn::TensorSpec;
+use cudnn::{DataType, TensorSpec};
 use serde::Serialize;
 
 use crate::numbers::dims::Layout;
@@ -50,15 +50,18 @@ pub struct Matmul {
     /// none, bias, bias-gelu or swiglu
     #[arg(long, default_value = "none")]
     pub epilogue: Epilogue,
-    /// f32, f16, bf16, i8 (c is i32, or f32 behind an epilogue) or f8 (with scales, and c is bf16)
+    /// f32, f16, bf16, i8 (c is i32, or f32 behind an epilogue) f8 or f4 (with scales, and c is bf16)
     #[arg(long, default_value = "f16")]
     pub dtype: DType,
-    /// The type of b: i8 beside an a of bf16 or f16 [default: --dtype]
+    /// The type of b: i8 or i4 beside an a of bf16 or f16 [default: --dtype]
     #[arg(long, value_name = "DTYPE")]
     pub weights: Option<DType>,
     /// The operands that lie column by column: none, a, b or both [default: b if it has 8 bits]
     #[arg(long, value_name = "WHICH")]
     pub transpose: Option<Transposed>,
+    /// So many elements along K share a scale. With f8 this is MXFP8 [default: 128 for i4, and 16 for f4]
+    #[arg(long, value_name = "N")]
+    pub block: Option<u32>,
 }
 
 impl Matmul {
@@ -70,20 +73,64 @@ impl Matmul {
         let Matmul { batch, m, n, k, dtype, .. } = self;
         require_sizes(&[("batch", batch), ("m", m), ("n", n), ("k", k)], i32::MAX as u64)?;
         require!(
-            !matches!(dtype, DType::F64 | DType::I32),
-            "--dtype {dtype}: the types are f32, f16, bf16, i8 and f8"
+            !matches!(dtype, DType::F64 | DType::I32 | DType::I4),
+            "--dtype {dtype}: the types are f32, f16, bf16, i8, f8 and f4"
         );
         let weights = self.weights();
         require!(
-            weights == dtype || (weights == DType::I8 && dtype.bytes() == 2),
-            "--weights {weights}: b has a's type, or is i8 beside bf16 or f16"
+            weights == dtype || (matches!(weights, DType::I8 | DType::I4) && dtype.bytes() == 2),
+            "--weights {weights}: b has a's type, or is i8 or i4 beside bf16 or f16"
         );
+        let usual =
+            [(DType::I4, 128), (DType::F4, 16)].into_iter().find(|(with, _)| *with == weights);
+        let block = self.block.or(usual.map(|(_, block)| block));
+        if let Some(block) = block.map(u64::from) {
+            require!(usual.is_some() || dtype == DType::F8, "--block is for i4 weights, f8 and f4");
+            require!(
+                block > 0 && k.is_multiple_of(block) && k.is_multiple_of(2),
+                "--k {k} must be even, and a multiple of --block {block}"
+            );
+            require!(
+                weights != dtype
+                    || (m.is_multiple_of(128)
+                        && n.is_multiple_of(128)
+                        && k.is_multiple_of(4 * block)),
+                "the scales of {dtype} lie in tiles, so --m and --n must be multiples of 128, and --k of {}",
+                4 * block
+            );
+        }
         let usual = if weights.bytes() == 1 { Transposed::B } else { Transposed::None };
-        Ok(Matmul { weights: Some(weights), transpose: self.transpose.or(Some(usual)), ..self })
+        Ok(Matmul {
+            weights: Some(weights),
+            block,
+            transpose: self.transpose.or(Some(usual)),
+            ..self
+        })
     }
 
     pub fn scale_spec() -> TensorSpec {
         Layout::Nchw.spec(DType::F32, &[1; 3])
+    }
+
+    /// The scales of the blocks of a or of b, with a block's size, if that operand has any.
+    pub fn block_scales(&self, operand: &str) -> Option<(TensorSpec, [u32; 2])> {
+        let block = self.block.filter(|_| operand != "a" || self.weights() == self.dtype)?;
+        let (blocks, of_a) = (self.k / u64::from(block), operand == "a");
+        let spec = match of_a {
+            true => Layout::Nchw.spec(self.dtype, &[self.batch, self.m, blocks]),
+            false => Layout::Nhwc.spec(self.dtype, &[self.batch, blocks, self.n]),
+        };
+        let spec = match self.dtype {
+            DType::F8 => spec.with_dtype(DataType::F8E8M0).reordered(),
+            DType::F4 => spec.with_dtype(DataType::F8E4M3).reordered(),
+            _ => spec,
+        };
+        Some((spec, if of_a { [1, block] } else { [block, 1] }))
+    }
+
+    /// Whether each operand has one scale, as FP8 has without blocks.
+    pub fn has_whole_scales(&self) -> bool {
+        self.dtype == DType::F8 && self.block.is_none()
     }
 
     pub fn weights(&self) -> DType {
@@ -106,7 +153,7 @@ impl Matmul {
         let dtype = match self.dtype {
             DType::I8 if self.epilogue == Epilogue::None => DType::I32,
             DType::I8 => DType::F32,
-            DType::F8 => DType::Bf16,
+            DType::F8 | DType::F4 => DType::Bf16,
             other => other,
         };
         Layout::Nchw.spec(dtype, &[self.batch, self.m, self.n])

@@ -15,15 +15,16 @@ pub enum Kind {
     Rms,
     Batch,
     Instance,
+    Adaptive,
 }
 
-crate::spelled!(Kind { Layer: "layer", Rms: "rms", Batch: "batch", Instance: "instance" });
+crate::spelled!(Kind { Layer: "layer", Rms: "rms", Batch: "batch", Instance: "instance", Adaptive: "adaptive" "adaln" });
 
 /// y = (x − mean) / √(variance + eps) · scale + bias, and the gradients for a given dy.
 #[derive(Debug, Clone, PartialEq, Serialize, Args)]
 #[command(about = None, long_about = None, next_help_heading = "The problem")]
 pub struct Normalisation {
-    /// layer or rms, along the last axis; batch or instance, for each channel of N,C,…
+    /// layer or rms, along the last axis; batch or instance, for each channel of N,C,…; adaptive, a layer norm of B,S,E with a scale and bias for each sequence
     #[arg(long, default_value = "layer")]
     pub kind: Kind,
     /// The sizes of x [default: 512,1024 for layer and rms, and else 8,64,28,28]
@@ -52,13 +53,23 @@ impl Normalisation {
 
     /// Tests it, and fills in the defaults.
     pub(super) fn checked(mut self) -> Result<Self, Invalid> {
-        let usual = if self.is_along_rows() { vec![512, 1024] } else { vec![8, 64, 28, 28] };
+        let usual = if self.kind == Kind::Adaptive {
+            vec![4, 128, 1024]
+        } else if self.is_along_rows() {
+            vec![512, 1024]
+        } else {
+            vec![8, 64, 28, 28]
+        };
         let least_rank =
             if self.is_along_rows() { 1 } else { 2 + usize::from(self.kind == Kind::Instance) };
         let (kind, input) = (self.kind, self.input.get_or_insert(Sizes(usual)));
         require!(
             (least_rank..=5).contains(&input.0.len()),
             "--input {input}: a {kind} norm takes {least_rank} to 5 sizes"
+        );
+        require!(
+            kind != Kind::Adaptive || input.0.len() == 3,
+            "--input {input}: an adaptive norm takes 3 sizes"
         );
         let count = element_count(&input.0).filter(|count| (1..1 << 40).contains(count));
         require!(
@@ -88,7 +99,7 @@ impl Normalisation {
     }
 
     pub(super) fn is_along_rows(&self) -> bool {
-        matches!(self.kind, Kind::Layer | Kind::Rms)
+        matches!(self.kind, Kind::Layer | Kind::Rms | Kind::Adaptive)
     }
 
     pub(super) fn dims(&self) -> &[u64] {
@@ -106,6 +117,7 @@ impl Normalisation {
         match self.kind {
             Kind::Layer => cudnn::Norm::Layer,
             Kind::Rms => cudnn::Norm::Rms,
+            Kind::Adaptive => cudnn::Norm::AdaptiveLayer,
             Kind::Batch => cudnn::Norm::Batch,
             Kind::Instance => cudnn::Norm::Instance,
         }
@@ -118,19 +130,31 @@ impl Normalisation {
     pub(super) fn channels(&self) -> TensorSpec {
         // cuDNN's fast kernels for rows take no scale that is wider than x.
         let dtype = if self.is_along_rows() { self.dtype } else { DType::F32 };
-        self.layout().spec(dtype, &self.folded()[1..2])
+        match (self.kind, self.dims()) {
+            (Kind::Adaptive, &[sequences, _, width]) => {
+                self.layout().spec(dtype, &[sequences, 1, width])
+            }
+            _ => self.layout().spec(dtype, &self.folded()[1..2]),
+        }
     }
 
     pub(super) fn statistics(&self) -> TensorSpec {
         let [images, channels, _] = self.folded();
         let dims = self.norm().statistics_dims(&[images, channels], &[1, channels]);
-        let count =
-            if channels == 1 && self.is_along_rows() { images } else { dims.iter().product() };
+        let count = if self.is_along_rows() { images } else { dims.iter().product() };
         self.layout().spec(DType::F32, &[count])
     }
 
-    /// How cuDNN is told of x, of a value for each channel, and of the statistics: with four axes.
+    /// How cuDNN is told of x, of a value for each channel, and of the statistics: with four axes,
+    /// or for an adaptive norm with its own three.
     pub fn specs(&self) -> [TensorSpec; 3] {
+        if let (Kind::Adaptive, &[sequences, tokens, _]) = (self.kind, self.dims()) {
+            return [
+                self.x(),
+                self.channels(),
+                Layout::Nchw.spec(DType::F32, &[sequences, tokens, 1]),
+            ];
+        }
         let [images, channels, pixels] = self.folded();
         let (x, scale) = ([images, channels, pixels, 1], [1, channels, 1, 1]);
         let saved = self.norm().statistics_dims(&x, &scale);

@@ -49,6 +49,10 @@ impl Drawn for Attend {
             dice.maybe(4, |dice| format!("--lengths {} {}", lengths(dice), dice.pick(&["", "--ragged"]))),
             dice.maybe(3, |dice| dice.pick(&["--bias", "--alibi", "--dropout 0.25"]).into()),
             dice.maybe(6, |dice| format!("--bias-shape {},1 {}", dice.pick(&[1, batch]), dice.pick(&["", "--fixed-bias"]))),
+            dice.maybe(4, |dice| format!("--softcap {}", dice.pick(&["0.5", "5", "50"]))),
+            dice.maybe(4, |_| "--sinks".into()),
+            dice.maybe(5, |dice| format!("--value-dim {}", dice.pick(&[32, 64, 128]))),
+            dice.maybe(8, |dice| dice.pick(&["--dtype f8 --head-dim 128", "--bias-dtype f32"]).into()),
             dice.maybe(3, |_| "--layout bhsd".into()),
         ]
         .join(" ")

@@ -9,7 +9,11 @@ use super::drawn::{Case, Drawn, Purpose};
 impl Drawn for Normalisation {
     fn cases() -> Vec<Case> {
         let sweep = |kind| {
-            let least = Least::COMPILING.on_arch(80);
+            let least = Least::COMPILING.on_arch(80).with_cudnn(if kind == &Kind::Adaptive {
+                90900
+            } else {
+                90000
+            });
             Case::new(
                 &format!("sweep-norm-{kind}"),
                 &format!("--kind {kind} --dtype bf16"),
@@ -22,11 +26,15 @@ impl Drawn for Normalisation {
 
     fn random(dice: &mut Dice) -> String {
         // A norm along rows has some fifty plans, which compile for seconds each.
-        let kinds =
-            if dice.one_in(5) { [Kind::Layer, Kind::Rms] } else { [Kind::Batch, Kind::Instance] };
-        let kind = dice.pick(&kinds);
+        let kinds = if dice.one_in(5) {
+            &[Kind::Layer, Kind::Rms, Kind::Adaptive][..]
+        } else {
+            &[Kind::Batch, Kind::Instance]
+        };
+        let kind = dice.pick(kinds);
         let input = match kind {
             Kind::Layer | Kind::Rms => format!("{},{}", dice.size(200), dice.aligned(2100)),
+            Kind::Adaptive => format!("{},{},{}", dice.size(5), dice.size(40), dice.aligned(2100)),
             _ => format!(
                 "{},{},{}",
                 dice.size(9),

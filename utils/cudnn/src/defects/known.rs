@@ -375,6 +375,18 @@ pub static KNOWN: &[Defect] = &[
         ..USUAL
     },
     Defect {
+        id: "attention-ragged-sinks",
+        symptom: Symptom::Wrong,
+        description: "NVIDIA's frontend refuses attention's backward pass on ragged tensors with sinks, and reports a wrong gradient of the sinks.",
+        remedy: "Pad the sequences and give their lengths, or use cuDNN 9.26.",
+        condition: |graph| {
+            in_backward(graph, |call| call.options.sinks.is_some() && call.q.is_ragged())
+        },
+        versions: 0..92600,
+        guard: Guard::Refusal,
+        ..USUAL
+    },
+    Defect {
         id: "attention-forward-loose-statistics",
         symptom: Symptom::Wrong,
         description: "NVIDIA's frontend refuses a forward pass of attention whose statistics are not packed.",

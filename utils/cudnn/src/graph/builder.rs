@@ -19,6 +19,9 @@ pub struct GraphBuilder {
     pub(super) tensors: Vec<TensorInfo>,
     pub(super) nodes: Vec<Node>,
     pub(crate) attentions: Vec<Call>,
+    /// Changes of attention's scores, and the graph whose tokens name them.
+    pub(super) changes: Vec<GraphBuilder>,
+    pub(super) described_in: u64,
     pub(crate) dynamic_shapes: bool,
     pub(crate) mistake: Option<Error>,
 }
@@ -26,8 +29,11 @@ pub struct GraphBuilder {
 impl GraphBuilder {
     pub(crate) fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         GraphBuilder {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id,
+            changes: Vec::new(),
+            described_in: id,
             tensors: Vec::new(),
             nodes: Vec::new(),
             attentions: Vec::new(),

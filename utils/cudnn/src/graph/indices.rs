@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use super::builder::GraphBuilder;
+use super::op::Op;
 use super::tensor::TensorInfo;
 use crate::Result;
 use crate::error::require;
@@ -13,6 +14,8 @@ pub(crate) enum Steering<'graph> {
     Lengths(u64),
     /// Each names one of so many pages.
     Pages(u64),
+    /// Each is the first of an expert's rows, among so many.
+    Starts(u64),
     /// Each says where an entry of this ragged tensor starts, and the last where they end.
     Offsets(&'graph TensorInfo),
 }
@@ -22,6 +25,14 @@ impl GraphBuilder {
     pub(crate) fn steering(&self, uid: i64) -> Vec<Steering<'_>> {
         let ragged = self.tensors.iter().filter(|tensor| tensor.offsets == Some(uid as usize - 1));
         let mut uses = ragged.map(Steering::Offsets).collect_vec();
+        for node in &self.nodes {
+            if let (Some(Op::GroupedMatmul), [Some(tokens), _, Some(starts)]) =
+                (node.operation.described(), &node.inputs[..])
+                && *starts == uid as usize - 1
+            {
+                uses.push(Steering::Starts(self.tensors[*tokens].spec.dims()[1]));
+            }
+        }
         for call in &self.attentions {
             let lengths = self.longest(call).map(Steering::Lengths);
             let pages = [1, 2].map(|at| Steering::Pages(self.info(call.qkv[at]).spec.dims()[0]));
@@ -30,6 +41,47 @@ impl GraphBuilder {
             uses.extend(all.filter(|(tensor, _)| tensor.uid == uid).map(|(_, steering)| steering));
         }
         uses
+    }
+
+    /// The bytes of a ragged tensor that a kernel touches, if `values` has the offsets and lengths
+    /// of every pass that uses it.
+    pub(crate) fn ragged_bytes<'a>(
+        &self,
+        tensor: &TensorInfo,
+        values: impl Fn(i64) -> Option<&'a [i32]>,
+    ) -> Option<u64> {
+        let (offsets, spec) = (values(tensor.offsets()?)?, &tensor.spec);
+        let is_ours = |(other, _): &(usize, usize)| *other as i64 + 1 == tensor.uid;
+        let mut ends = Vec::new();
+        for call in &self.attentions {
+            let read = call
+                .qkv
+                .into_iter()
+                .zip([0, 1, 1])
+                .chain(call.saved.into_iter().flatten().zip([0; 3]));
+            let written = call.results.clone().zip(if call.saved.is_some() {
+                vec![0, 1, 1]
+            } else {
+                vec![0, 0]
+            });
+            for (_, side) in
+                read.map(|(tensor, side)| (tensor.place(), side)).chain(written).filter(is_ours)
+            {
+                let lengths = values(call.options.lengths?[side].uid)?;
+                let token = 1 + [1, 3]
+                    .map(|axis| (spec.dims()[axis] - 1) * spec.strides()[axis])
+                    .iter()
+                    .sum::<u64>();
+                let end = |(&start, &length): (&i32, &i32)| {
+                    let rest = u64::try_from(length).ok()?.checked_sub(1).map_or(0, |rows| {
+                        rows.saturating_mul(spec.strides()[2]).saturating_add(token)
+                    });
+                    Some(u64::try_from(start).ok()?.saturating_add(rest))
+                };
+                ends.extend(offsets.iter().zip(lengths).map(end).collect::<Option<Vec<_>>>()?);
+            }
+        }
+        Some(ends.into_iter().max()?.saturating_mul(spec.dtype().bytes()))
     }
 }
 
@@ -44,9 +96,16 @@ impl Steering<'_> {
         let TensorInfo { name: ragged, spec, .. } = match *self {
             Steering::Lengths(longest) => return require_up_to(longest, values),
             Steering::Pages(count) => return require_up_to(count - 1, values),
+            Steering::Starts(rows) => {
+                require!(
+                    values[0] == 0 && values.is_sorted(),
+                    "{name} must start at 0, and never fall"
+                );
+                return require_up_to(rows, values);
+            }
             Steering::Offsets(ragged) => ragged,
         };
-        // A kernel may take any entry to be as long as the longest.
+        // With lengths that cannot be seen, any entry may be as long as the longest.
         let (batch, stride) = (spec.dims()[0], spec.strides()[0]);
         require_up_to((batch - 1) * stride, &values[..values.len() - 1])?;
         let is_aligned = |&offset: &i32| (offset as u64 * spec.dtype().bytes()).is_multiple_of(16);
@@ -62,7 +121,7 @@ impl Steering<'_> {
     pub fn fullest(&self) -> Vec<f64> {
         match *self {
             Steering::Lengths(longest) => vec![longest as f64],
-            Steering::Pages(_) => vec![0.0],
+            Steering::Pages(_) | Steering::Starts(_) => vec![0.0],
             Steering::Offsets(TensorInfo { spec, .. }) => {
                 (0..=spec.dims()[0]).map(|entry| (entry * spec.strides()[0]) as f64).collect()
             }

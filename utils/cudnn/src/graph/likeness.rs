@@ -11,12 +11,26 @@ impl GraphBuilder {
     /// Adds an input whose batch entries have uneven lengths, and lie one straight after another.
     ///
     /// `offsets` is an i32 input of (B + 1, 1, 1, 1), which counts the elements before each entry.
-    /// `spec` has the longest length, and the buffer must still have its size. Results of
+    /// `spec` has the longest length. Where the offsets and lengths are bound as values, the buffer
+    /// need hold only the tokens that there are. Results of
     /// [`Self::attention`] are ragged like their inputs.
     pub fn ragged(&mut self, name: &str, spec: TensorSpec, offsets: Tensor) -> Tensor {
-        let found = self.index(offsets).and_then(|index| {
+        let found = self.test_offsets(name, spec.dims(), offsets);
+        let (tensor, offsets) = (self.tensor(name, spec), self.keep_mistake(found));
+        self.tensors[tensor.place()].offsets = offsets;
+        tensor
+    }
+
+    /// The place of the offsets, if they suit a tensor of these sizes.
+    pub(super) fn test_offsets(
+        &self,
+        name: &str,
+        dims: &[u64],
+        offsets: Tensor,
+    ) -> crate::Result<usize> {
+        self.index(offsets).and_then(|index| {
             let TensorInfo { name: theirs, spec: given, role, .. } = &self.tensors[index];
-            let entries = spec.dims().first().map_or(0, |batch| batch.saturating_add(1));
+            let entries = dims.first().map_or(0, |batch| batch.saturating_add(1));
             require!(
                 *role == TensorRole::Input
                     && matches!(given.dtype(), DataType::I32 | DataType::I64)
@@ -25,10 +39,7 @@ impl GraphBuilder {
                 "{theirs} must be a packed integer input of {entries} offsets, for {name}"
             );
             Ok(index)
-        });
-        let (tensor, offsets) = (self.tensor(name, spec), self.keep_mistake(found));
-        self.tensors[tensor.place()].offsets = offsets;
-        tensor
+        })
     }
 
     pub(super) fn is_ragged(&self, tensor: Tensor) -> bool {

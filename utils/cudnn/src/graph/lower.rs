@@ -22,6 +22,7 @@ impl GraphBuilder {
     pub(crate) fn lower(&self, cudnn: Version) -> Lowered {
         let mut graph = GraphBuilder::new();
         (graph.dynamic_shapes, graph.mistake) = (self.dynamic_shapes, self.mistake.clone());
+        (graph.changes, graph.described_in) = (self.changes.clone(), self.described_in);
         let mut tokens: Vec<Tensor> = Vec::new();
         let mut nodes = self.nodes.iter().peekable();
         for (index, tensor) in self.tensors.iter().enumerate() {

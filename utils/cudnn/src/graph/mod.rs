@@ -3,6 +3,8 @@
 mod attention;
 mod builder;
 mod convolution;
+mod dequantize;
+mod experts;
 mod fold;
 mod indices;
 mod inspect;
@@ -27,7 +29,9 @@ mod tensor;
 mod tests;
 
 pub(crate) use attention::{ANY_VERSION, Call};
-pub use attention::{Attended, Attention, AttentionGradients, Dropout, Mask};
+pub use attention::{
+    Attended, Attention, AttentionGradients, Dropout, FP8_SCALES, Mask, ScoreChange,
+};
 pub use builder::GraphBuilder;
 pub use convolution::Conv;
 pub(crate) use lower::Lowered;

@@ -8,7 +8,7 @@ use super::op::{Norm, Op};
 use super::tensor::{Tensor, TensorInfo};
 use crate::descriptor::{Descriptor, Named, attr, kind};
 use crate::error::require;
-use crate::{Cudnn, DataType, Result};
+use crate::{Cudnn, DataType, Result, Version};
 
 /// What y = (x − mean) / √(variance + `eps`) · scale + bias reads.
 #[derive(Debug, Clone, Copy)]
@@ -45,6 +45,7 @@ impl Norm {
         match self {
             Norm::Layer => Named(Mode::CUDNN_LAYER_NORM, "LAYER_NORM"),
             Norm::Rms => Named(Mode::CUDNN_RMS_NORM, "RMS_NORM"),
+            Norm::AdaptiveLayer => Named(Mode::CUDNN_ADA_LAYER_NORM, "ADA_LAYER_NORM"),
             Norm::Batch => Named(Mode::CUDNN_BATCH_NORM, "BATCH_NORM"),
             Norm::Instance => Named(Mode::CUDNN_INSTANCE_NORM, "INSTANCE_NORM"),
         }
@@ -55,7 +56,7 @@ impl Norm {
         let is_kept = |axis: usize| match self {
             Norm::Layer | Norm::Rms => scale.get(axis) == Some(&1),
             Norm::Batch => axis == 1,
-            Norm::Instance => axis < 2,
+            Norm::Instance | Norm::AdaptiveLayer => axis < 2,
         };
         x.iter().enumerate().map(|(axis, &size)| if is_kept(axis) { size } else { 1 }).collect()
     }
@@ -111,6 +112,11 @@ impl GraphBuilder {
         let eps = self.constant_like(x, eps.into(), DataType::F32);
         self.add_all(forward, [Some(x), Some(scale), Some(eps), bias].into_iter().chain(running))
     }
+}
+
+fn require_mode(cudnn: Cudnn, norm: Norm) -> Result<()> {
+    cudnn
+        .require_version(Version(if norm == Norm::AdaptiveLayer { 90900 } else { 0 }), norm.raw().1)
 }
 
 fn require_broadcast(inputs: &[&TensorInfo]) -> Result<()> {
@@ -170,6 +176,7 @@ impl Operation for Forward {
     }
 
     fn lower(&self, cudnn: Cudnn, _: DataType) -> Result<Descriptor> {
+        require_mode(cudnn, self.norm)?;
         let phase = match self.saves {
             true => Named(Phase::CUDNN_NORM_FWD_TRAINING, "TRAINING"),
             false => Named(Phase::CUDNN_NORM_FWD_INFERENCE, "INFERENCE"),
@@ -217,6 +224,7 @@ impl Operation for Backward {
     }
 
     fn lower(&self, cudnn: Cudnn, _: DataType) -> Result<Descriptor> {
+        require_mode(cudnn, self.0)?;
         Descriptor::new(cudnn, kind!(OPERATION_NORM_BACKWARD), self.0.raw().1)?
             .set_named(attr!(OPERATION_NORM_BWD_MODE), self.0.raw())
     }

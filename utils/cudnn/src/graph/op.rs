@@ -32,6 +32,10 @@ pub enum Op {
     },
     /// a and b, to their product.
     Matmul,
+    /// Tokens, weights and each expert's first row, to their products.
+    GroupedMatmul,
+    /// x and its scales, to their product. A block has so many rows and columns.
+    Dequantize([u32; 2]),
     /// One to three operands, to one result.
     Pointwise(Pointwise),
     /// x, to a result whose sizes say which axes are reduced.
@@ -52,10 +56,11 @@ pub enum Op {
     /// dy and the indices, to dx.
     PoolBackward(Pooling),
     /// q, k, v, the lengths of queries and of keys, bias, slopes, dropout's seed and offset, the page
-    /// tables of k and of v, and in the backward pass o, the statistics and dO.
+    /// tables of k and of v, the sinks, each of [`crate::FP8_SCALES`], and in the backward pass o, the statistics and dO.
     ///
     /// Forward it gives o, and the statistics and dropout's mask if they are asked for. Backward it gives
-    /// dq, dk, dv, the gradient of any bias, and scratch memory.
+    /// dq, dk, dv, the gradients of a learned bias and of the sinks, and scratch memory. In FP8 the largest
+    /// magnitudes come before the mask or the scratch: those of s and o, or of dp, dq, dk and dv.
     Attention(Attention),
 }
 
@@ -112,6 +117,8 @@ pub enum Norm {
     Layer,
     /// The same, with no mean taken off.
     Rms,
+    /// Those along the last axis of (B, S, E). Each sequence has its own scale and bias, of (B, 1, E).
+    AdaptiveLayer,
     /// Those of one channel.
     Batch,
     /// Those of one channel of one image.

@@ -18,6 +18,8 @@ pub struct Step {
     pub inputs: Vec<Option<TensorInfo>>,
     /// In that order too.
     pub outputs: Vec<TensorInfo>,
+    /// For attention, the steps of [`crate::Attention::change`], from their input `score` to their last result.
+    pub change: Vec<Step>,
 }
 
 impl GraphBuilder {
@@ -33,7 +35,7 @@ impl GraphBuilder {
                 outputs.iter().copied(),
             ))
         };
-        let of_call = |Call { qkv, saved, options, results, .. }: &Call| {
+        let of_call = |Call { qkv, saved, options, scales, results, .. }: &Call| {
             let both = |pair: Option<[_; 2]>| pair.map_or([None; 2], |pair| pair.map(Some));
             let state = options.dropout.map(|dropout| dropout.state);
             let inputs = [
@@ -42,14 +44,15 @@ impl GraphBuilder {
                 &[options.bias, options.slopes],
                 &both(state),
                 &both(options.pages),
+                &[options.sinks],
+                &scales.0,
             ];
             let inputs =
                 inputs.concat().into_iter().chain(saved.iter().flatten().copied().map(Some));
-            Ok(self.step(
-                Op::Attention(*options),
-                inputs.map(|input| Some(input?.place())),
-                results.clone(),
-            ))
+            let places = inputs.map(|input| Some(input?.place()));
+            let own = self.changes_of(options)?.pop().filter(|_| options.change.is_some());
+            let change = own.map_or(Ok(Vec::new()), |change| change.steps())?;
+            Ok(Step { change, ..self.step(Op::Attention(*options), places, results.clone()) })
         };
         let steps = self.nodes.iter().map(of_node).chain(self.attentions.iter().map(of_call));
         steps.process_results(|steps| steps.sorted_by_key(|step| step.outputs[0].uid).collect())
@@ -66,6 +69,7 @@ impl GraphBuilder {
             op,
             inputs: inputs.map(|input| input.map(tensor)).collect(),
             outputs: outputs.map(tensor).collect(),
+            change: Vec::new(),
         }
     }
 }

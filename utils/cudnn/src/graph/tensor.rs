@@ -138,7 +138,10 @@ impl TensorInfo {
                 .set(attr!(TENSOR_VECTORIZED_DIMENSION), &[1i64])?;
         }
         if spec.is_reordered() {
-            let reordering = Named(Reordering::CUDNN_TENSOR_REORDERING_INT8x32, "INT8x32");
+            let reordering = match spec.dtype() {
+                DataType::I8 => Named(Reordering::CUDNN_TENSOR_REORDERING_INT8x32, "INT8x32"),
+                _ => Named(Reordering::CUDNN_TENSOR_REORDERING_F8_128x4, "F8_128x4"),
+            };
             descriptor = descriptor.set_named(attr!(TENSOR_REORDERING_MODE), reordering)?;
         }
         if let Some(index) = self.offsets {

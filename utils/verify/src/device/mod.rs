@@ -40,10 +40,13 @@ pub struct Attending<'a> {
     pub qkv: [&'a View; 3],
     pub bias: Option<&'a View>,
     pub slopes: Option<&'a View>,
+    pub sinks: Option<&'a View>,
     pub kept: Option<&'a View>,
     /// The keys that each query of each sequence sees. `None` in a sequence that is empty.
     pub seen: Vec<Option<Range<usize>>>,
     pub scale: f64,
+    /// 0 for none.
+    pub cap: f64,
     pub dropout: f64,
 }
 
@@ -134,15 +137,18 @@ impl Kernels {
         )
     }
 
-    /// Gives o and perhaps the statistics, or with a `d_o` dq, dk, dv and perhaps dbias, as `wanted` has them.
+    /// Gives those that are `wanted` of o, the statistics, and with a `d_o` dq, dk, dv, dbias and dsinks.
+    /// With them comes the largest weight, or with a `d_o` the largest gradient of q·kᵀ.
     pub fn attend(
         &self,
         call: &Attending,
         d_o: Option<&View>,
-        wanted: &[&TensorSpec],
-    ) -> Result<Vec<View>> {
-        let results: Vec<View> = wanted.iter().map(|spec| self.zeros(spec)).try_collect()?;
-        let (forward, gradients) = results.split_at(if d_o.is_some() { 0 } else { results.len() });
+        wanted: [Option<&TensorSpec>; 7],
+    ) -> Result<(Vec<View>, f64)> {
+        let results: Vec<_> = wanted
+            .iter()
+            .map(|spec| spec.map(|spec| self.zeros(spec)).transpose())
+            .try_collect()?;
         let [q, k, v] = call.qkv;
         let rows = |width| {
             self.zeros(&TensorSpec::new(
@@ -151,28 +157,31 @@ impl Kernels {
                 Layout::ChannelsFirst,
             ))
         };
-        let o = forward.first().cloned().map_or_else(|| rows(v.spec.dims()[3]), Ok)?;
-        let statistics = forward.get(1).cloned().map_or_else(|| rows(1), Ok)?;
+        let o = results[0].clone().map_or_else(|| rows(v.spec.dims()[3]), Ok)?;
+        let statistics = results[1].clone().map_or_else(|| rows(1), Ok)?;
         let read = [
             Some(q),
             Some(k),
             Some(v),
             call.bias,
             call.slopes,
+            call.sinks,
             call.kept,
             d_o,
             Some(&o),
             Some(&statistics),
         ];
-        let views = [&read[..], &[0, 1, 2, 3].map(|place| gradients.get(place))].concat();
+        let views = read.into_iter().chain(results[2..].iter().map(Option::as_ref)).collect_vec();
         let seen = call.seen.iter().flat_map(|keys| {
             keys.as_ref().map_or([u64::MAX; 2], |keys| [keys.start as u64, keys.end as u64])
         });
-        let (seen, rest) = (self.words(seen)?, [call.scale, call.dropout].map(f64::to_bits));
+        let (seen, rest) =
+            (self.words(seen)?, [call.scale, call.cap, call.dropout].map(f64::to_bits));
+        let peak = self.words([0])?;
         for name in ["by_query"].into_iter().chain(d_o.map(|_| "by_key")) {
-            self.launch(name, THREADS, &views, &rest, &[(&seen).into()])?;
+            self.launch(name, THREADS, &views, &rest, &[(&seen).into(), (&peak).into()])?;
         }
-        Ok(results)
+        Ok((results.into_iter().flatten().collect(), f64::from_bits(read_words(&peak)?[0])))
     }
 
     pub fn summarise(&self, tensor: &View, floor: f64) -> Result<Summary> {

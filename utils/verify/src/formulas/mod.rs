@@ -2,6 +2,8 @@
 
 mod attention;
 mod convolution;
+mod dequantize;
+mod experts;
 mod formula;
 mod matmul;
 mod norm;
@@ -23,6 +25,8 @@ pub fn of(step: &Step) -> Box<dyn Formula + '_> {
             convolution::Convolution::new(step, pass, [pad, stride, dilation], mode, alpha),
         ),
         Op::Matmul => Box::new(matmul::Matmul(step)),
+        Op::GroupedMatmul => Box::new(experts::GroupedMatmul(step)),
+        Op::Dequantize(block) => Box::new(dequantize::Dequantize(step, *block)),
         Op::Pointwise(mode) => Box::new(pointwise::Elementwise(step, *mode)),
         Op::Reshape => Box::new(pointwise::Reshape(step)),
         Op::Reduce(how) => Box::new(reduction::Reduce(step, *how)),

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::fp8::Scales;
 use super::options::{Attention, Dropout};
 use crate::Version;
 use crate::graph::tensor::Tensor;
@@ -16,6 +17,7 @@ pub(crate) struct Call {
     /// o, its statistics and dO, if this is the backward pass.
     pub saved: Option<[Tensor; 3]>,
     pub options: Attention,
+    pub scales: Scales,
     /// Its results' places in the graph's list of tensors. o comes first, or dq, dk and dv.
     pub results: Range<usize>,
     /// Whether cuDNN is given lengths though the caller has none, each of them the full one.
@@ -26,11 +28,17 @@ impl Call {
     /// The same call with other tokens.
     pub fn map(&self, mut new: impl FnMut(Tensor) -> Tensor) -> Call {
         let mut call = self.clone();
-        let Attention { lengths, bias, slopes, dropout, pages, .. } = &mut call.options;
+        let Attention { lengths, bias, slopes, sinks, offsets_of_o, dropout, pages, .. } =
+            &mut call.options;
         let state = dropout.iter_mut().map(|Dropout { state, .. }| state);
         let pairs = lengths.iter_mut().chain(pages).chain(state).flatten();
         let all = call.qkv.iter_mut().chain(call.saved.iter_mut().flatten()).chain(pairs);
-        all.chain(bias).chain(slopes).for_each(|tensor| *tensor = new(*tensor));
+        all.chain(bias)
+            .chain(slopes)
+            .chain(sinks)
+            .chain(offsets_of_o)
+            .chain(call.scales.0.iter_mut().flatten())
+            .for_each(|tensor| *tensor = new(*tensor));
         call
     }
 

@@ -15,9 +15,16 @@ impl GraphBuilder {
         saved: Option<[Tensor; 3]>,
         options: &Attention,
     ) -> Vec<Tensor> {
+        let scales = self.add_scales(qkv[0], saved.is_some());
         let first = self.tensors.len();
-        let mut call =
-            Call { qkv, saved, options: *options, results: 0..0, states_full_lengths: false };
+        let mut call = Call {
+            qkv,
+            saved,
+            options: *options,
+            scales,
+            results: 0..0,
+            states_full_lengths: false,
+        };
         self.keep_mistake(self.test_attention(&call));
         // The operations infer the results, so a copy of the graph is given them.
         let mut copy = self.clone();
@@ -45,8 +52,8 @@ impl GraphBuilder {
             options.lengths = Some([queries, keys].map(|length| self.full_lengths(batch, length)));
         }
         match call.saved {
-            None => self.attention_forward_steps(call.qkv, &options, cudnn),
-            Some(saved) => self.attention_backward_steps(call.qkv, saved, &options),
+            None => self.attention_forward_steps(call.qkv, &options, &call.scales, cudnn),
+            Some(saved) => self.attention_backward_steps(call.qkv, saved, &options, &call.scales),
         }
     }
 
@@ -77,8 +84,23 @@ impl GraphBuilder {
         let drops = options.dropout.map_or(0.0, |dropout| dropout.probability);
         require!((0.0..1.0).contains(&drops), "a dropout of {drops} is not from 0 to under 1");
 
+        self.changes_of(options)?;
+        if let Some(TensorInfo { name, spec, .. }) = options.sinks.map(|sinks| self.info(sinks)) {
+            let dims = [1, q[1], 1, 1];
+            require!(
+                (spec.dtype(), spec.dims()) == (DataType::F32, &dims[..]),
+                "{name} must be F32 of {dims:?}"
+            );
+        }
+
         let is_ragged = call.qkv.iter().any(|&tensor| self.is_ragged(tensor));
         require!(!is_ragged || options.lengths.is_some(), "ragged tensors need lengths");
+        let is_shared = call.saved.is_some() || !self.is_ragged(call.qkv[0]) || q[3] == v[3];
+        require!(
+            is_shared || options.offsets_of_o.is_some(),
+            "a ragged o of another D than q needs `offsets_of_o`"
+        );
+        options.offsets_of_o.map(|offsets| self.test_offsets("o", q, offsets)).transpose()?;
         let of_q = self.info(call.qkv[0]).spec.dtype();
         for (tensor, (dtype, size)) in
             call.saved.into_iter().flatten().zip([(of_q, v[3]), (DataType::F32, 1), (of_q, v[3])])

@@ -1,7 +1,8 @@
 //! The forward pass.
 
+use super::fp8::Scales;
 use super::options::{Attention, Mask};
-use crate::Pointwise::{Add, Div, Exp, Log, Mul, Sub};
+use crate::Pointwise::{Add, Div, Exp, Log, Max, Mul, Sub};
 use crate::graph::builder::GraphBuilder;
 use crate::graph::tensor::Tensor;
 use crate::{DataType, Reduction, Version};
@@ -24,32 +25,38 @@ impl GraphBuilder {
         let mut results = self.add_attention([q, k, v], None, options).into_iter();
         let o = results.next().unwrap_or(q);
         let statistics = options.saves_statistics.then(|| results.next()).flatten();
-        Attended { o, statistics, kept: results.next() }
+        let shows_mask = options.dropout.is_some_and(|dropout| dropout.shows_mask);
+        Attended { o, statistics, kept: results.next_back().filter(|_| shows_mask) }
     }
 
     pub(super) fn attention_forward_steps(
         &mut self,
         [q, k, v]: [Tensor; 3],
         options: &Attention,
+        scales: &Scales,
         cudnn: Version,
     ) -> Vec<Tensor> {
         let scale = self.score_scale(q, options);
-        let Attended { o, statistics, kept } =
-            match options.is_one_operation(self.is_ragged(q), cudnn) {
+        let (o, others) =
+            match !scales.are_there() && options.is_one_operation(self.is_ragged(q), cudnn) {
                 true => {
                     let (o, statistics) = self.attention_as_one([q, k, v, scale], options);
-                    Attended { o, statistics, kept: None }
+                    (o, vec![statistics])
                 }
-                false => self.attention_as_pattern([q, k, v, scale], options),
+                false => self.attention_as_pattern([q, k, v, scale], options, scales),
             };
-        [self.laid_out_like(o, q)].into_iter().chain(statistics).chain(kept).collect()
+        let mut like = self.model_of(q);
+        like.offsets = options.offsets_of_o.map(Tensor::place).or(like.offsets);
+        [self.laid_out_as(o, &like)].into_iter().chain(others.into_iter().flatten()).collect()
     }
 
+    /// o, and the other results in their order.
     fn attention_as_pattern(
         &mut self,
         [q, k, v, scale]: [Tensor; 4],
         options: &Attention,
-    ) -> Attended {
+        scales: &Scales,
+    ) -> (Tensor, Vec<Option<Tensor>>) {
         let [queries, keys] = options.each_length();
         let [k, v] = match options.pages.zip(keys) {
             Some(([k_pages, v_pages], keys)) => [
@@ -58,14 +65,21 @@ impl GraphBuilder {
             ],
             None => [self.describe_transposed(k), v],
         };
-        let scores = self.scores([q, k, scale], options);
+        let (scores, _) = self.scores([q, k, scale], options, scales);
         let scores = self.masked(scores, options);
 
         let [batch, heads, rows, _] = self.heads(scores);
         let greatest = self.reduce(Reduction::Max, scores, &[batch, heads, rows, 1]);
+        let greatest =
+            options.sinks.map_or(greatest, |sinks| self.pointwise(Max, &[greatest, sinks]));
         let lowered = self.pointwise(Sub, &[scores, greatest]);
         let powers = self.pointwise(Exp, &[lowered]);
         let total = self.sum(powers, &[batch, heads, rows, 1]);
+        let total = options.sinks.map_or(total, |sinks| {
+            let lowered = self.pointwise(Sub, &[sinks, greatest]);
+            let power = self.pointwise(Exp, &[lowered]);
+            self.pointwise(Add, &[total, power])
+        });
         // cuDNN knows the pattern only with the statistics in it, even if nothing reads them.
         let logarithm = self.pointwise(Log, &[total]);
         let statistics = self.pointwise(Add, &[greatest, logarithm]);
@@ -78,8 +92,12 @@ impl GraphBuilder {
             weights = self.pointwise(Mul, &[weights, factor]);
             kept = dropout.shows_mask.then_some(mask);
         }
+        let (weights, amax_s) = self.stored(weights, scales, "s");
         let weights = self.typed_like(weights, q);
-        Attended { o: self.matmul_within(weights, v, [queries, None, keys]), statistics, kept }
+        let o = self.matmul_within(weights, v, [queries, None, keys]);
+        let o = self.scaled(o, scales, &["descale_s", "descale_v"]);
+        let (o, amax_o) = self.stored(o, scales, "o");
+        (o, vec![statistics, amax_s, amax_o, kept])
     }
 }
 
@@ -88,7 +106,9 @@ impl Attention {
     fn is_one_operation(&self, is_ragged: bool, cudnn: Version) -> bool {
         let changes_scores = self.mask != Mask::None
             || self.window.is_some()
-            || self.bias.or(self.slopes).is_some()
+            || self.bias.or(self.slopes).or(self.sinks).is_some()
+            || self.softcap.is_some()
+            || self.change.is_some()
             || self.dropout.is_some();
         let since = if self.lengths.is_some() { Version(91500) } else { Version(91301) };
         !changes_scores && !is_ragged && cudnn >= since

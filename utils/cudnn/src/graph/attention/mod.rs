@@ -3,8 +3,10 @@
 
 mod backward;
 mod call;
+mod change;
 mod describe;
 mod forward;
+mod fp8;
 mod options;
 mod pages;
 mod scores;
@@ -12,5 +14,7 @@ mod single;
 
 pub use backward::AttentionGradients;
 pub(crate) use call::{ANY_VERSION, Call};
+pub use change::ScoreChange;
 pub use forward::Attended;
+pub use fp8::FP8_SCALES;
 pub use options::{Attention, Dropout, Mask};

@@ -1,5 +1,6 @@
 //! What attention may do besides softmax(q·kᵀ·scale)·v.
 
+use super::change::ScoreChange;
 use crate::graph::tensor::Tensor;
 
 /// Which keys a query sees.
@@ -26,6 +27,8 @@ pub struct Dropout {
 }
 
 /// The options of attention on q (B, H, S, D) and k and v (B, KV heads, KV length, D).
+/// v may have another D than q and k. If q is FP8, the graph gets the inputs [`crate::FP8_SCALES`], and
+/// f32 outputs for choosing the next scales: `amax_s` and `amax_o`, or `amax_dp`, `amax_dq`, `amax_dk` and `amax_dv`.
 ///
 /// With fewer KV heads than H, consecutive heads share one. A query that sees no key gives zeros,
 /// but the results of a sequence of length 0 are left unwritten.
@@ -35,6 +38,12 @@ pub struct Dropout {
 pub struct Attention {
     /// The scores' factor. The default is 1/√D.
     pub scale: Option<f32>,
+    /// Makes each scaled score s into C·tanh(s/C), before anything else changes it.
+    pub softcap: Option<f32>,
+    /// Changes each score after that, and before the bias: see [`crate::GraphBuilder::score_change`].
+    pub change: Option<ScoreChange>,
+    /// For each head one more score, as f32 of (1, H, 1, 1), which joins the softmax and has no value.
+    pub sinks: Option<Tensor>,
     /// Which keys a query sees.
     pub mask: Mask,
     /// A query sees only so many keys, ending on the mask's diagonal.
@@ -52,6 +61,8 @@ pub struct Attention {
     /// For k and for v, the i32 numbers of each sequence's pages, as (B, 1, pages, 1). k and v are
     /// then (all pages, KV heads, page size, D). It needs `lengths`, and has no backward pass.
     pub pages: Option<[Tensor; 2]>,
+    /// Where each sequence of a ragged o starts. It is needed only if v has another D than q.
+    pub offsets_of_o: Option<Tensor>,
     /// Whether the forward pass gives the statistics that the backward pass needs.
     pub saves_statistics: bool,
     /// Whether the backward pass must be one that can repeat its bits.

@@ -1,5 +1,7 @@
 //! From q·kᵀ to the scores that softmax sees. Both passes take the same steps.
 
+use super::change::Applied;
+use super::fp8::Scales;
 use super::options::{Attention, Dropout, Mask};
 use crate::DataType::{Bool, F32, I32};
 use crate::Pointwise::{self, *};
@@ -17,15 +19,23 @@ impl GraphBuilder {
         self.constant_like(q, options.scale.map_or(usual, f64::from), F32)
     }
 
-    /// The scaled product, with the bias and ALiBi, and −∞ past each sequence's end.
+    /// The scaled product, changed, with the bias and ALiBi, and −∞ past each sequence's end.
     pub(super) fn scores(
         &mut self,
         [q, k_transposed, scale]: [Tensor; 3],
         options: &Attention,
-    ) -> Tensor {
+        scales: &Scales,
+    ) -> (Tensor, Vec<Applied>) {
         let [queries, keys] = options.each_length();
         let product = self.matmul_within(q, k_transposed, [queries, keys, None]);
-        let mut scores = self.pointwise(Mul, &[product, scale]);
+        let scores = self.pointwise(Mul, &[product, scale]);
+        let (mut scores, mut changes) =
+            (self.scaled(scores, scales, &["descale_q", "descale_k"]), Vec::new());
+        for change in self.changes_of(options).unwrap_or_default() {
+            let (changed, applied) = self.apply_change(change, scores);
+            scores = changed;
+            changes.push(applied);
+        }
         if let Some(bias) = options.bias {
             scores = self.pointwise(Add, &[scores, bias]);
         }
@@ -36,11 +46,11 @@ impl GraphBuilder {
             let penalty = self.with_type(penalty, F32);
             scores = self.pointwise(Add, &[scores, penalty]);
         }
-        let Some([queries, keys]) = options.lengths else { return scores };
+        let Some([queries, keys]) = options.lengths else { return (scores, changes) };
         let [row, column] = self.positions(scores);
         let inside = [self.compare(Less, [row, queries]), self.compare(Less, [column, keys])];
         let inside = self.pointwise(And, &inside);
-        self.keep_where(inside, scores)
+        (self.keep_where(inside, scores), changes)
     }
 
     /// −∞ wherever the mask or the window hides a key.
@@ -82,10 +92,7 @@ impl GraphBuilder {
     }
 
     fn positions(&mut self, scores: Tensor) -> [Tensor; 2] {
-        [2, 3].map(|axis| {
-            let index = self.pointwise(Index { axis }, &[scores]);
-            self.with_math(index, I32)
-        })
+        [2, 3].map(|axis| self.position(scores, axis))
     }
 
     fn count(&mut self, mode: Pointwise, operands: [Tensor; 2]) -> Tensor {

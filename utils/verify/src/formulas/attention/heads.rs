@@ -26,6 +26,8 @@ pub struct Heads<'a> {
 /// Softmax's results for some queries, over the keys that any of them sees.
 pub struct Band {
     pub weights: Array2<f64>,
+    /// Those of the change of the scores, if there is one.
+    slopes: Option<Array2<f64>>,
     keys: Range<usize>,
     statistics: Vec<f64>,
 }
@@ -41,6 +43,7 @@ impl<'a> Heads<'a> {
             ports::V,
             ports::BIAS,
             ports::SLOPES,
+            ports::SINKS,
             ports::PAGES,
             ports::PAGES + 1,
             ports::D_O,
@@ -115,37 +118,54 @@ impl<'a> Heads<'a> {
         );
         let bias =
             bias.as_ref().and_then(|bias| bias.broadcast((self.shape.queries, self.shape.keys)));
-        let mut statistics = Vec::new();
+        let (Shape { change, heads, scale, .. }, mut statistics) = (&self.shape, Vec::new());
+        let position = |query, key| [head / heads, head % heads, query, key];
+        let slopes = (change.is_any() && self.shape.is_backward).then(|| {
+            let slope = |at @ (row, column)| {
+                change
+                    .slope(weights[at] * scale, position(queries.start + row, keys.start + column))
+            };
+            Array2::from_shape_fn(weights.dim(), slope)
+        });
+        let sink = self.sink(head);
         for (query, mut row) in queries.zip(weights.rows_mut()) {
             let seen = seen(query);
             for (key, score) in keys.clone().zip(&mut row) {
                 let added = bias.map_or(0.0, |bias| bias[[query, key]])
                     + slope * (key as f64 - query as f64);
                 *score = if seen.contains(&key) {
-                    *score * self.shape.scale + added
+                    change.of(*score * scale, position(query, key)) + added
                 } else {
                     f64::NEG_INFINITY
                 };
             }
-            let greatest = row.fold(f64::MIN, |greatest, &score| greatest.max(score));
+            let greatest = row.fold(sink.max(f64::MIN), |greatest, &score| greatest.max(score));
             row.mapv_inplace(|score| (score - greatest).exp());
-            let total = row.sum();
+            let total = row.sum() + (sink - greatest).exp();
             statistics.push(if seen.is_empty() { UNDEFINED } else { greatest + total.ln() });
             row /= total.max(1.0);
         }
-        Band { weights, keys, statistics }
+        Band { weights, slopes, keys, statistics }
     }
 
-    /// o and the statistics, and with a dO also dq, dk, dv and dbias. The last ones may be empty.
-    pub fn attend(&self) -> [Vec<f64>; 6] {
+    /// With none, it is as if one had no weight.
+    fn sink(&self, head: usize) -> f64 {
+        self.matrix(ports::SINKS, head).map_or(f64::NEG_INFINITY, |sink| sink[[0, 0]])
+    }
+
+    /// o and the statistics, and with a dO also dq, dk, dv, dbias and dsinks. The last ones may be empty.
+    ///
+    /// With them comes the largest weight, or with a dO the largest gradient of q·kᵀ.
+    pub fn attend(&self) -> ([Vec<f64>; 7], f64) {
         let parts: Vec<_> = (0..self.shape.batch * self.shape.heads)
             .into_par_iter()
             .map(|head| self.one(head))
             .collect();
-        let mut results: [Vec<f64>; 6] = Default::default();
-        let like = [ports::Q, ports::Q, ports::Q, ports::K, ports::V, ports::BIAS]
+        let mut results: [Vec<f64>; 7] = Default::default();
+        let peak = parts.iter().fold(0.0, |peak, part| part.1.max(peak));
+        let like = [ports::Q, ports::Q, ports::Q, ports::K, ports::V, ports::BIAS, ports::SINKS]
             .map(|port| self.tensors[port]);
-        for (head, part) in parts.into_iter().enumerate() {
+        for (head, (part, _)) in parts.into_iter().enumerate() {
             for ((all, values), like) in results.iter_mut().zip(part).zip(like) {
                 let Some(like) = like.filter(|_| !values.is_empty()) else { continue };
                 let ([sequence, own], (sequences, heads, ..)) =
@@ -159,10 +179,10 @@ impl<'a> Heads<'a> {
                 ours.iter_mut().zip(&values).for_each(add);
             }
         }
-        results
+        (results, peak)
     }
 
-    fn one(&self, head: usize) -> [Array2<f64>; 6] {
+    fn one(&self, head: usize) -> ([Array2<f64>; 7], f64) {
         let (shape, [q, k, v], d_o) =
             (&self.shape, self.operands(head), self.matrix(ports::D_O, head));
         let (q, k, v) = (q.view(), k.view(), v.view());
@@ -177,14 +197,17 @@ impl<'a> Heads<'a> {
         let [mut dq, mut dk, mut dv] = [q, k, v].map(|of| gradient(of.dim(), start));
         let mut d_bias =
             gradient(self.matrix(ports::BIAS, head).map_or((0, 0), |bias| bias.dim()), 0.0);
+        let (mut d_sink, mut peak) = (gradient((1, 1), 0.0), 0.0);
         let times = |a: ArrayView2<f64>, b: ArrayView2<f64>| match self.factors {
             DataType::F64 => product(a, b, self.precision),
+            // FP8's scales keep these in its range, and the host leaves that rounding out.
+            narrow if narrow.bytes() == 1 => product(a, b, self.precision),
             narrow => product(a.mapv(|a| narrow.round(a)).view(), b, self.precision),
         };
 
         for first in (0..q.nrows()).step_by(BAND).filter(|_| start == 0.0) {
             let queries = first..q.nrows().min(first + BAND);
-            let Band { weights, keys, statistics: logarithms } =
+            let Band { weights, slopes, keys, statistics: logarithms } =
                 self.softmax(head, q, k, queries.clone());
             let (rows, columns) = (Slice::from(queries.clone()), Slice::from(keys.clone()));
             let stays = self.matrix(ports::KEPT, head).map(|kept| {
@@ -200,24 +223,36 @@ impl<'a> Heads<'a> {
             statistics
                 .slice_axis_mut(Axis(0), rows)
                 .iter_mut()
-                .zip(logarithms)
+                .zip(logarithms.iter().copied())
                 .for_each(|(to, value)| *to = value);
 
-            let Some(d_o) = d_o.map(|d_o| d_o.slice_axis_move(Axis(0), rows)) else { continue };
+            let mut note_peak = |values: &Array2<f64>| {
+                peak = values.fold(peak, |peak: f64, value| peak.max(value.abs()))
+            };
+            let Some(d_o) = d_o.map(|d_o| d_o.slice_axis_move(Axis(0), rows)) else {
+                note_peak(&used);
+                continue;
+            };
             let stored = o.slice_axis(Axis(0), rows).mapv(|o| self.factors.round(o));
             let row_dots = (stored * d_o).sum_axis(Axis(1)).insert_axis(Axis(1));
+            let seeing =
+                row_dots.iter().zip(&logarithms).filter(|(_, logarithm)| logarithm.is_finite());
+            d_sink -= seeing
+                .map(|(dot, logarithm)| dot * (self.sink(head) - logarithm).exp())
+                .sum::<f64>();
             let d_scores = (dropped(product(d_o, v.t(), self.precision)) - row_dots) * weights;
             if let (height @ 1.., width) = d_bias.dim() {
                 for ((row, column), value) in d_scores.indexed_iter() {
                     d_bias[[(first + row) % height, (keys.start + column) % width]] += value;
                 }
             }
-            let d_product = d_scores * shape.scale;
+            let d_product = slopes.iter().fold(d_scores * shape.scale, |d, slopes| d * slopes);
+            note_peak(&d_product);
             dq.slice_axis_mut(Axis(0), rows).assign(&times(d_product.view(), k));
             dk.slice_axis_mut(Axis(0), columns)
                 .scaled_add(1.0, &times(d_product.t(), q.slice_axis(Axis(0), rows)));
             dv.slice_axis_mut(Axis(0), columns).scaled_add(1.0, &times(used.t(), d_o));
         }
-        [o, statistics, dq, dk, dv, d_bias]
+        ([o, statistics, dq, dk, dv, d_bias, d_sink], peak)
     }
 }

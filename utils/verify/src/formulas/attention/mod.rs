@@ -1,11 +1,14 @@
 //! o = softmax(q·kᵀ·scale)·v and its gradients: their inputs, and how right they can be.
 
+mod change;
+mod fp8;
 mod heads;
 mod shape;
 
 use cudnn::{Attention, Result, Step, TensorInfo};
 use itertools::iproduct;
 
+use self::fp8::Scales;
 use self::heads::Heads;
 use self::shape::Shape;
 pub use self::shape::ports;
@@ -14,6 +17,10 @@ use super::random;
 use crate::accuracy::{APPROXIMATION, Accuracy, Exactness, Scale};
 use crate::device::{Attending, Kernels, View};
 use crate::draw::{Draw, Draws};
+use crate::storage::Storage;
+
+/// The relative error of the tanh that a GPU has as an instruction.
+const FAST_TANH: f64 = 1.0 / 2048.0;
 
 pub struct Attend<'a> {
     step: &'a Step,
@@ -30,6 +37,36 @@ impl<'a> Attend<'a> {
         input(self.step, ports::Q).spec.dims()[3]
     }
 
+    fn is_fp8(&self) -> bool {
+        self.step.inputs[ports::SCALES].is_some()
+    }
+
+    /// Of o, the statistics, dq, dk, dv, dbias and dsinks, whether each is one of its results.
+    fn gives(&self) -> [bool; 7] {
+        let Attention { saves_statistics, sinks, .. } = self.options;
+        match self.shape.is_backward {
+            true => [
+                false,
+                false,
+                true,
+                true,
+                true,
+                self.options.learned_bias().is_some(),
+                sinks.is_some(),
+            ],
+            false => [true, *saves_statistics, false, false, false, false, false],
+        }
+    }
+
+    fn given<T>(&self, all: [T; 7]) -> Vec<T> {
+        all.into_iter().zip(self.gives()).filter_map(|(one, gives)| gives.then_some(one)).collect()
+    }
+
+    /// How many largest magnitudes follow those.
+    fn peaks(&self) -> usize {
+        usize::from(self.is_fp8()) * if self.shape.is_backward { 4 } else { 2 }
+    }
+
     fn shape(&self, at: &Operands) -> Result<Shape> {
         let lengths = at.optional(ports::LENGTHS)?.zip(at.optional(ports::LENGTHS + 1)?);
         let lengths = lengths.map(|(queries, keys)| {
@@ -37,6 +74,7 @@ impl<'a> Attend<'a> {
         });
         let mut shape = self.shape.clone();
         shape.lengths = lengths;
+        shape.scale *= Scales::new(at)?.of("descale_q descale_k");
         Ok(shape)
     }
 
@@ -56,6 +94,10 @@ impl<'a> Attend<'a> {
     fn sharpened(&self, at: &Operands) -> Result<[Vec<f64>; 2]> {
         let (size, shared) = (self.head_dim() as usize, self.head_dim() as usize * 3 / 4);
         let (mut q, mut k) = (at.host(ports::Q)?.to_vec(), at.host(ports::K)?.to_vec());
+        if self.shape.change.is_any() {
+            // A GPU's tanh is good to a share of its result, which would show in far larger scores.
+            return Ok([q.iter().map(|value| 4.0 * value).collect(), k]);
+        }
         k.chunks_mut(size).for_each(|key| key[..shared].fill(-1.0));
         for (row, query) in q.chunks_mut(size).enumerate() {
             query[..shared * (row % 2)].fill(1.0);
@@ -91,7 +133,9 @@ impl Formula for Attend<'_> {
             ports::SLOPES => Draws::new(Draw::Positive(0.125), None),
             ports::SEED => Draws::given([1234.0]),
             ports::OFFSET => Draws::given([8.0]),
-            ports::PAGES..ports::O => {
+            ports::SINKS => Draws::new(Draw::Positive((*keys as f64).ln() + 1.0), None),
+            ports::SCALES..ports::O => Draws::given([fp8::USUAL[port - ports::SCALES]]),
+            ports::PAGES..ports::SINKS => {
                 let pages = sources.dims[ports::K][0];
                 Draws::given((0..dims[0] * dims[2]).map(|entry| (pages - 1 - entry % pages) as f64))
             }
@@ -109,7 +153,8 @@ impl Formula for Attend<'_> {
             "dropout can be checked only with its mask: set `shows_mask`, and check a backward graph after its forward one"
         );
         // The weights, and in the backward pass their gradients and o too, are rounded on the way.
-        let intermediate_error = 1.5 * dtype.roundoff();
+        let of_change = if self.shape.change.is_any() { 4.0 * FAST_TANH } else { 0.0 };
+        let intermediate_error = 1.5 * dtype.roundoff() + of_change;
         // A whole row shares each of those roundings.
         let erring_together = self.head_dim();
         let usual = Some(Accuracy {
@@ -117,39 +162,36 @@ impl Formula for Attend<'_> {
             erring_together,
             ..Accuracy::new(self.shape.keys as u64, dtype, Exactness::Near)
         });
-        if self.shape.is_backward {
-            return Ok(vec![usual; 3 + usize::from(self.options.learned_bias().is_some())]);
-        }
-        let statistics = Accuracy {
-            intermediate_error: APPROXIMATION,
+        // FP8's tensor cores keep fewer bits of a sum than f32 has.
+        let of_sums = if self.is_fp8() { FAST_TANH } else { 0.0 };
+        let statistics = Some(Accuracy {
+            intermediate_error: APPROXIMATION + of_change + of_sums,
             ..Accuracy::new(self.head_dim(), dtype, Exactness::Near)
-        };
+        });
+        let peak = usual.map(|usual| Accuracy { exactness: Exactness::Never, ..usual });
         let kept = self.random_result().map(random::accuracy_of).transpose()?;
-        Ok([usual]
-            .into_iter()
-            .chain(self.options.saves_statistics.then_some(Some(statistics)))
-            .chain(kept)
-            .collect())
+        let results = self.given([usual, statistics, usual, usual, usual, usual, usual]);
+        Ok(results.into_iter().chain(vec![peak; self.peaks()]).chain(kept).collect())
     }
 
     fn compute(&self, at: &Operands) -> Result<Vec<Vec<f64>>> {
         let shape = self.shape(at)?;
         let kept = self.kept(&shape, at)?;
-        let [o, statistics, gradients @ ..] =
+        let (all, peak) =
             Heads::new(shape, at, at.optional(ports::KEPT)?.or(kept.as_deref()))?.attend();
-        Ok(match self.shape.is_backward {
-            true => gradients.into_iter().take(self.accuracies(&[])?.len()).collect(),
-            false => [o]
-                .into_iter()
-                .chain(self.options.saves_statistics.then_some(statistics))
-                .chain(kept)
-                .collect(),
-        })
+        let mut results = self.given(all);
+        if self.is_fp8() {
+            Scales::new(at)?.apply(self.shape.is_backward, &mut results, peak);
+        }
+        Ok(results.into_iter().chain(kept).collect())
     }
 
     fn compute_on_gpu(&self, at: &Operands, kernels: &Kernels) -> Result<Option<Vec<View>>> {
         let widest = self.head_dim().max(input(self.step, ports::V).spec.dims()[3]);
-        if self.options.pages.is_some() || widest > Attending::LARGEST_HEAD {
+        if self.options.pages.is_some()
+            || self.shape.change.is_the_callers()
+            || widest > Attending::LARGEST_HEAD
+        {
             return Ok(None);
         }
         let (shape, outputs) = (self.shape(at)?, &self.step.outputs);
@@ -166,6 +208,7 @@ impl Formula for Attend<'_> {
             ],
             bias: optional(ports::BIAS)?,
             slopes: optional(ports::SLOPES)?,
+            sinks: optional(ports::SINKS)?,
             kept: optional(ports::KEPT)?.or(kept.as_ref()),
             seen: seen
                 .map(|(sequence, query)| {
@@ -173,15 +216,23 @@ impl Formula for Attend<'_> {
                 })
                 .collect(),
             scale: shape.scale,
+            cap: shape.change.cap.unwrap_or(0.0),
             dropout: shape.dropout,
         };
-        let results =
-            outputs.iter().take(self.accuracies(&[])?.len() - usize::from(kept.is_some()));
-        let results = kernels.attend(
-            &call,
-            optional(ports::D_O)?,
-            &Vec::from_iter(results.map(|result| &result.spec)),
-        )?;
+        let mut specs = outputs.iter().map(|result| &result.spec);
+        let wanted = self.gives().map(|gives| gives.then(|| specs.next()).flatten());
+        let (mut results, peak) = kernels.attend(&call, optional(ports::D_O)?, wanted)?;
+        if self.is_fp8() {
+            let read = |view: &View| {
+                Ok(Storage::from(view.spec.clone()).unpack(view.buffer.read()?).to_vec())
+            };
+            let mut values = results.iter().map(read).collect::<Result<_>>()?;
+            Scales::new(at)?.apply(self.shape.is_backward, &mut values, peak);
+            let upload = |(result, values): (&TensorInfo, Vec<f64>)| {
+                kernels.upload(&result.spec, &values.into())
+            };
+            results = outputs.iter().zip(values).map(upload).collect::<Result<_>>()?;
+        }
         Ok(Some(results.into_iter().chain(kept).collect()))
     }
 
@@ -195,8 +246,14 @@ impl Formula for Attend<'_> {
         let weights =
             concentration(&Heads::new(shape, at, None)?) / (1.0 - self.shape.dropout).sqrt();
         let plain = |uncancelled| Scale { uncancelled, ..Scale::default() };
+        let stored = Scales::new(at)?
+            .factors(self.shape.is_backward)
+            .into_iter()
+            .map(|[real, stored]| (real * stored).abs());
+        let stored: Vec<f64> = stored.collect();
         if !self.shape.is_backward {
-            return Ok(vec![plain(weights * size(ports::V)?), plain(1.0)]);
+            let scales = [plain(stored[0] * weights * size(ports::V)?), plain(1.0)];
+            return Ok(scales[..1 + usize::from(self.options.saves_statistics)].into());
         }
         let of_scores = weights * size(ports::D_O)? * size(ports::V)?;
         // The rounding of o, which is as large as the weights, enters times a single key or query.
@@ -206,13 +263,17 @@ impl Formula for Attend<'_> {
                 ..plain(terms * size(port)?)
             })
         };
-        let of_v = plain(weights * size(ports::D_O)? * sharing);
-        Ok(vec![
-            times(ports::K, of_scores)?,
-            times(ports::Q, of_scores * sharing)?,
-            of_v,
+        let rows = (self.shape.batch * self.shape.queries) as f64;
+        Ok(self.given([
+            Scale::default(),
+            Scale::default(),
+            times(ports::K, stored[0] * of_scores)?,
+            times(ports::Q, stored[1] * of_scores * sharing)?,
+            plain(stored[2] * weights * size(ports::D_O)? * sharing),
             plain(of_scores * summed),
-        ])
+            // Each row adds a share of its Σ dO·O.
+            plain(of_scores * (rows * self.head_dim() as f64).sqrt() / 4.0),
+        ]))
     }
 
     fn products(&self) -> f64 {
@@ -260,7 +321,10 @@ impl Formula for Attend<'_> {
             }
         }
         if self.shape.is_backward {
-            let [o, statistics, ..] = Heads::new(self.shape(&at)?, &at, None)?.attend();
+            let ([mut o, statistics, ..], _) = Heads::new(self.shape(&at)?, &at, None)?.attend();
+            let scales = Scales::new(&at)?;
+            let factor = scales.of("descale_v") / scales.of("descale_o");
+            o.iter_mut().filter(|value| !value.is_nan()).for_each(|value| *value *= factor);
             derived.extend([(ports::O, o), (ports::STATISTICS, statistics)]);
         }
         Ok(derived)

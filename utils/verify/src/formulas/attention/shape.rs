@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use cudnn::{Attention, Mask, Step};
 
+use super::change::Change;
 use crate::formulas::formula::input;
 
 /// Where each input is in a step of attention.
@@ -20,11 +21,14 @@ pub mod ports {
     pub const OFFSET: usize = 8;
     /// The table of k, and then that of v.
     pub const PAGES: usize = 9;
-    pub const O: usize = 11;
-    pub const STATISTICS: usize = 12;
-    pub const D_O: usize = 13;
+    pub const SINKS: usize = 11;
+    /// The first of FP8's.
+    pub const SCALES: usize = 12;
+    pub const O: usize = SCALES + cudnn::FP8_SCALES.len();
+    pub const STATISTICS: usize = O + 1;
+    pub const D_O: usize = O + 2;
     /// The forward pass's mask, which a backward step is given besides its own inputs.
-    pub const KEPT: usize = 14;
+    pub const KEPT: usize = O + 3;
 }
 
 #[derive(Clone)]
@@ -35,6 +39,7 @@ pub struct Shape {
     pub queries: usize,
     pub keys: usize,
     pub scale: f64,
+    pub change: Change,
     pub dropout: f64,
     pub is_backward: bool,
     /// How many queries and keys each sequence has, if they differ.
@@ -57,6 +62,7 @@ impl Shape {
             scale: options
                 .scale
                 .map_or((input(step, ports::Q).spec.dims()[3] as f64).powf(-0.5), f64::from),
+            change: Change::new(options.softcap, &step.change),
             dropout: options.dropout.map_or(0.0, |dropout| dropout.probability),
             is_backward: step.inputs.len() > ports::O,
             lengths: None,

@@ -128,7 +128,7 @@ impl Trace {
 
     fn add(&mut self, Event { cat, name, pid, tid, ts, dur, args }: Event) {
         let id = args["External id"].as_u64().or(args["external id"].as_u64());
-        let count = self.threads.len();
+        let (name, count) = (name.trim().to_owned(), self.threads.len());
         let mut at = || Moment(*self.threads.entry(format!("{pid} {tid}")).or_insert(count), ts);
         match &*cat.to_ascii_lowercase() {
             _ if name.starts_with("ProfilerStep#") => drop(self.steps.insert(name)),
