@@ -49,6 +49,9 @@ fi
 if [[ $place == gpu || -e /usr/local/cuda ]] || /sbin/ldconfig -p | grep -E 'cublas|nvrtc|cudnn' >/dev/null; then
     leave_out on_a_bare_machine "CUDA is installed here"
 fi
+if [[ -d target/solved || -n $(git status --porcelain -- 'exercises/[0-9]*' 2>/dev/null) ]]; then
+    leave_out as_given "the exercises have been begun"
+fi
 if [[ -z ${CUDNN_TEST_OLDER:-} || -z ${CUDNN_TEST_CUDA12:-} ]]; then
     leave_out with_other_wheels "CUDNN_TEST_OLDER and CUDNN_TEST_CUDA12 are not set (see --help)"
 fi

@@ -208,8 +208,8 @@ pub fn entry(name: &str) -> Option<&'static Entry> {
     LESSONS.iter().find(|lesson| lesson.name == name)
 }
 
-pub const TOOLS: [&str; 5] =
-    ["cudnn_doctor", "cudnn_fleet", "cudnn_profile", "cudnn_smoke", "cudnn_stress"];
+pub const TOOLS: [&str; 6] =
+    ["cudnn_doctor", "cudnn_fleet", "cudnn_learn", "cudnn_profile", "cudnn_smoke", "cudnn_stress"];
 
 /// How the smoke test's tasks start whose times are compared between GPUs.
 pub const LOAD: &str = "load";

@@ -121,12 +121,51 @@ impl Case {
         }
     }
 
-    fn check(&self, nvrtc: &Nvrtc) {
+    fn checker(&self) -> Checker {
         let computation = match self.problem {
             Problem::Plain(causal) => causal.computation(),
             Problem::Block(block) => block.computation(),
         };
-        let checker = Checker::new(computation.unwrap(), Source { seed: 3, ..Source::default() });
+        Checker::new(computation.unwrap(), Source { seed: 3, ..Source::default() })
+    }
+
+    /// The sequences that result from each change of one input's element to a value.
+    fn results_with(
+        &self,
+        nvrtc: &Nvrtc,
+        changes: &[(&str, usize, f64)],
+    ) -> Vec<BTreeMap<String, Vec<f64>>> {
+        let (checker, gpu) = (self.checker(), open_gpu());
+        let tensors = &checker.computation.tensors;
+        let alloc = |it: &TensorDef| {
+            (it.name.clone(), gpu.alloc(it.storage.spec.bytes() as usize).unwrap())
+        };
+        let buffers: Buffers = tensors.iter().map(alloc).collect();
+        let passes = self.passes(&gpu, nvrtc, &buffers);
+        let run = |&(changed, at, value): &(&str, usize, f64)| {
+            for TensorDef { name, storage, .. } in tensors {
+                let Some(values) = checker.given().unwrap().inputs.get(name) else { continue };
+                let mut values = values.to_vec();
+                if name == changed {
+                    values[at] = value;
+                }
+                buffers[name].write(&storage.pack(&values.into())).unwrap();
+            }
+            passes(Gradients::Overwrite).unwrap();
+            let read = |it: &TensorDef| {
+                (it.name.clone(), it.storage.unpack(buffers[&it.name].read().unwrap()).to_vec())
+            };
+            tensors
+                .iter()
+                .filter(|it| ["y", "y_gated", "dx"].contains(&&*it.name))
+                .map(read)
+                .collect()
+        };
+        changes.iter().map(run).collect()
+    }
+
+    fn check(&self, nvrtc: &Nvrtc) {
+        let checker = self.checker();
         let mut tensors = checker.computation.tensors.clone();
         if let Problem::Plain(causal) = self.problem {
             let strides = causal.weight_strides(causal.weight_order());
@@ -244,6 +283,11 @@ fn every_family_compiles_for_every_generation() {
             .compile(schedule.unwrap().source(), arch)
             .unwrap_or_else(|error| panic!("{problem:?}: {error}"));
         assert!(cubin.starts_with(b"\x7fELF"));
+        if let (Problem::Plain(causal), 75) = (problem, arch) {
+            let f32_weights = direction == Direction::Forward;
+            let update = Schedule::update(&causal.conv1d(), f32_weights, machine).unwrap();
+            nvrtc.compile(update.source(), arch).unwrap();
+        }
     });
 }
 
@@ -286,6 +330,49 @@ fn on_gpu_every_family_passes_on_even_and_odd_sizes() {
     .map(|(dtype, dim, seq_len)| Sequence { batch: 2, dim, seq_len, dtype });
     let problems = sequences.into_iter().flat_map(families).zip([true, false].into_iter().cycle());
     check_all(problems.map(|(problem, deterministic)| Case { deterministic, ..Case::of(problem) }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_gpu_a_nan_or_an_infinity_changes_only_what_its_window_holds() {
+    const LEN: usize = 1301;
+    let sequences = TYPES.map(|dtype| Sequence { batch: 2, dim: 5, seq_len: LEN as u64, dtype });
+    let (nvrtc, problems) = (nvrtc(), Vec::from_iter(sequences.into_iter().flat_map(families)));
+    problems.par_iter().for_each(|&problem| {
+        let (reach, rows_of_x) = match problem {
+            Problem::Plain(causal) => (causal.width as usize - 1, 1),
+            Problem::Block(block) => ((block.proj_width + block.mixer_width) as usize - 2, 3),
+        };
+        let plants = iproduct!(["x", "dy"], [0, 509, 640, LEN - 1], [f64::NAN, f64::INFINITY]);
+        let row = |name| if name == "x" { 5 * rows_of_x - 1 } else { 4 };
+        let planted = plants.map(|(name, time, value)| (name, row(name) * LEN + time, value));
+        let changes = Vec::from_iter([("", 0, 0.0)].into_iter().chain(planted));
+        let results = Case::of(problem).results_with(&nvrtc, &changes);
+        for (&(changed, at, _), outputs) in changes.iter().zip(&results).skip(1) {
+            for (name, values) in outputs {
+                let (time, clean) = (at % LEN, &results[0][name]);
+                let window = match (changed, name == "dx") {
+                    ("x", false) => time..time + reach + 1,
+                    ("x", true) => time.saturating_sub(reach)..time + reach + 1,
+                    (_, true) => time.saturating_sub(reach)..time + 1,
+                    (_, false) => 0..0,
+                };
+                let rows = if name == "dx" { rows_of_x } else { 1 };
+                let is_inside =
+                    |index: usize| index / LEN / rows == 4 && window.contains(&(index % LEN));
+                // A tile that is summed again adds in another order.
+                let peak = clean.iter().fold(0.0, |peak, value| value.abs().max(peak));
+                let is_kept = |index: usize| (values[index] - clean[index]).abs() <= peak / 64.0;
+                let stray = (0..values.len()).find(|&index| !is_kept(index) && !is_inside(index));
+                assert_eq!(stray, None, "{name} of {problem:?}, with {changed}[{at}]");
+                assert_eq!(
+                    values.iter().all(|value| value.is_finite()),
+                    window.is_empty(),
+                    "{name} of {problem:?}"
+                );
+            }
+        }
+    });
 }
 
 /// With many short rows one block walks through several, and must carry nothing from one to the next.

@@ -345,7 +345,7 @@ impl Finding {
 
     pub fn compiled_engines_hidden(cause: &str) -> Finding {
         let message = format!(
-            "a library cannot be loaded from memory ({cause}), so cuDNN offers this profile no run-time compiled engine"
+            "a library cannot be loaded from memory ({cause}), so cuDNN offers this device profile no run-time compiled engine"
         );
         let fix =
             "Allow executable memory files (sysctl vm.memfd_noexec=0), or plan on another machine.";

@@ -38,7 +38,7 @@ impl FromStr for Device {
             (.., Some(profile)) => Ok(Device::Profile(profile)),
             _ if Path::new(text).exists() => Ok(Device::ProfileFile(text.into())),
             _ => Err(Invalid(format!(
-                "expected auto, a GPU's index, host, {}, or the path of a profile that exists",
+                "expected auto, a GPU's index, host, {}, or the path of a device profile that exists",
                 DeviceProfile::BUNDLED.iter().map(|profile| profile.name).join(", ")
             ))),
         }

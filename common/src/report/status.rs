@@ -53,7 +53,7 @@ pub enum Outcome {
     Passed,
     /// Built, and not executed.
     Built,
-    /// Accepted on a profile, where building it would need a driver.
+    /// Accepted on a device profile, where building it would need a driver.
     Offered,
     Blocked,
     Filtered,

@@ -20,7 +20,8 @@ pub const ERRATA_VARIABLE: &str = "CUDNN_ERRATA_JSON_FILE";
 /// Inputs that a child process reads again.
 const SHARED_INPUTS: [&str; 4] = ["--errata", "--device", "--config", "--load-plan"];
 const OTHER_INPUTS: [&str; 5] = ["--baseline", "--hosts", "--problems", "--causal-lib", "--load"];
-const OUTPUTS: [&str; 10] = [
+const OUTPUTS: [&str; 11] = [
+    "--draw",
     "--report-dir",
     "--prometheus",
     "--junit",

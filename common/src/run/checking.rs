@@ -13,7 +13,7 @@ use crate::report::status::Outcome;
 impl Run {
     /// Lists a graph's candidates in the report, and checks each plan among them. Returns those that are right.
     ///
-    /// On a GPU there is at least one, or else the lesson ends here and says why. A profile checks none.
+    /// On a GPU there is at least one, or else the lesson ends here and says why. A device profile checks none.
     pub fn verify(&self, graph: &Graph, candidates: Candidates) -> Result<Vec<Plan>> {
         let plans = self.record(graph, candidates)?;
         if self.gpu().is_none() {

@@ -1,5 +1,6 @@
 //! A sample's `main`: from its arguments to its exit code.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -130,9 +131,11 @@ pub fn run<A: Parser>(
     let mut report = Report::new(name);
     // Flattened flags bring their own description, which would replace the lesson's.
     let about = A::command().get_about().cloned().unwrap_or_default();
-    let result = parse(name, Flags::augment_args(command).about(about))
+    let draw = clap::Arg::new("draw").long("draw").value_name("FILE").help_heading("Running");
+    let draw = draw.value_parser(clap::value_parser!(PathBuf)).help("Draw the graph, as SVG");
+    let result = parse(name, Flags::augment_args(command).arg(draw).about(about))
         .map_err(anyhow::Error::from)
-        .and_then(|matches| attempt(read(&matches)?, &mut report));
+        .and_then(|matches| attempt(read(&matches)?, matches.get_one("draw"), &mut report));
     conclude(report, result)
 }
 
@@ -142,9 +145,16 @@ fn described(name: &str, (problem, body): &Attempt, flags: &Flags) -> Result<Run
     output::silently(|| body(&run)).map(|()| run)
 }
 
-fn attempt(Request { asked, flags, neighbours }: Request, report: &mut Report) -> Result<Status> {
+fn attempt(
+    Request { asked, flags, neighbours }: Request,
+    picture: Option<&PathBuf>,
+    report: &mut Report,
+) -> Result<Status> {
     report.main.problem = asked.0.json();
     let mut run = described(&report.sample, &asked, &flags)?;
+    if let Some(file) = picture {
+        files::write(file, verify::svg(run.graphs())?)?;
+    }
     prepare(&run)?;
     let place = open::open(&flags.device, flags.cudnn.as_deref())?;
     run.target = place.target.clone();

@@ -19,7 +19,7 @@ use verify::Source;
 #[derive(Debug, Clone, Args)]
 #[command(about = None, long_about = None, next_help_heading = "Running")]
 pub struct Flags {
-    /// auto, a GPU's index, host, or a profile to plan for: h100, h200, b200, a100, rtx4090, rtx5090, t4 or a file
+    /// auto, a GPU's index, host, or a device profile to plan for: h100, h200, b200, a100, rtx4090, rtx5090, t4 or a file
     #[arg(long, default_value = "auto", allow_negative_numbers = true)]
     pub device: Device,
     /// cuDNN's library folder or its parent [default: CUDNN_PATH, then a search]

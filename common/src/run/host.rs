@@ -9,7 +9,7 @@ use crate::report::output;
 use crate::say;
 
 impl Run {
-    /// For a profile too, where a lesson has no graph that cuDNN could plan.
+    /// For a device profile too, where a lesson has no graph that cuDNN could plan.
     pub fn compute_on_host(&self) -> Result<()> {
         self.sheet.report(|report| report.provider = Some("host".into()));
         let (checker, compute) =

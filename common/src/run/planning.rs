@@ -9,7 +9,7 @@ use super::state::Run;
 impl Run {
     /// Adds `graph`'s candidates to the report, and returns the plans among them.
     ///
-    /// On a GPU there is at least one, or else the lesson ends here and says why. On a profile there
+    /// On a GPU there is at least one, or else the lesson ends here and says why. On a device profile there
     /// may be none, where cuDNN accepts only configs that it would have to compile.
     pub fn record(&self, graph: &Graph, candidates: Candidates) -> Result<Vec<Plan>> {
         self.sheet.list(&candidates);

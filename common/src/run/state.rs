@@ -92,7 +92,7 @@ impl Run {
         self.target.as_ref().expect("a lesson ends where `target` gives none")
     }
 
-    /// cuDNN's handle on the GPU. A profile has none.
+    /// cuDNN's handle on the GPU. A device profile has none.
     pub fn gpu(&self) -> Option<&Handle> {
         self.target.as_ref()?.handle()
     }

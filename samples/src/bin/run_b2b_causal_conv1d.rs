@@ -42,7 +42,7 @@ fn teach(args: &Args, block: &BackToBack, run: &Run) -> Result<()> {
     if args.flags.bench {
         args.flags.bench_b2b(run, &calls, exercise)?;
     } else if run.gpu().is_none() {
-        // No engine runs that graph, so a profile has nothing to plan.
+        // No engine runs that graph, so a device profile has nothing to plan.
         return run.compute_on_host();
     } else {
         let providers = args.flags.providers(run, calls.as_ref().err(), false)?;

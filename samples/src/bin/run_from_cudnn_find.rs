@@ -95,7 +95,7 @@ fn print_ranking(ranking: &[Timed], offered: &[Plan], run: &Run) {
     table(&[">measured rank", ">heuristic rank", "plan", ">µs", ">samples"], rows);
 }
 
-/// A profile cannot time, but it can show why one would: cuDNN's two heuristics often disagree.
+/// A device profile cannot time, but it can show why one would: cuDNN's two heuristics often disagree.
 fn print_guesses(graph: &Graph) -> Result<()> {
     let (by_a, by_b) = (graph.heuristics(&[Heuristic::A])?, graph.heuristics(&[Heuristic::B])?);
     let rows = by_a.iter().zip(1..=6).map(|(config, place)| {
@@ -108,7 +108,7 @@ fn print_guesses(graph: &Graph) -> Result<()> {
     });
     table(&[">heuristic A's rank", ">heuristic B's rank", "plan"], rows);
     say!(
-        "find     cannot time plans on a profile. Both ranks are guesses, and A's first stands in."
+        "find     cannot time plans on a device profile. Both ranks are guesses, and A's first stands in."
     );
     Ok(())
 }

@@ -128,7 +128,7 @@ fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
     compare_unfused(run, problem, &fused, micros)
 }
 
-/// On a GPU this compiles each cell, on all cores. On a profile it takes cuDNN's word.
+/// On a GPU this compiles each cell, on all cores. On a device profile it takes cuDNN's word.
 fn print_matrix(problem: &Problem, run: &Run) -> Result<()> {
     let filter = run.filter();
     let cell = |target: &Target, &(dtype, layout, activation): &(DType, Layout, Activation)| {

@@ -1,4 +1,4 @@
-//! Layer, RMS, batch and instance norm. The forward pass saves statistics for the backward one.
+//! Five kinds of norm. The forward pass saves statistics for the backward one.
 //!
 //! A norm does little arithmetic, so its time is judged against a plain copy of the same bytes.
 

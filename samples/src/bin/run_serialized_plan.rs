@@ -75,7 +75,7 @@ fn teach(args: &Args, problem: &Problem, run: &Run) -> Result<()> {
 }
 
 fn build(graph: &Graph, run: &Run) -> Result<Plan> {
-    // A compiled plan gains the most from being saved. A profile can only build precompiled ones.
+    // A compiled plan gains the most from being saved. A device profile can only build precompiled ones.
     let mut configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
     let can_compile = run.gpu().is_some();
     configs.sort_by_key(|config| config.notes().compiles_at_run_time() != can_compile);

@@ -8,8 +8,10 @@ use flate2::{Compression, write::GzEncoder};
 use crate::support::{Run, Sandbox, run};
 
 #[test]
-fn every_binary_reports_an_unknown_flag_as_json() {
-    for name in LESSONS.iter().map(|lesson| lesson.name).chain(TOOLS) {
+fn every_binary_with_a_report_gives_an_unknown_flag_as_json() {
+    for name in
+        LESSONS.iter().map(|lesson| lesson.name).chain(TOOLS).filter(|name| *name != "cudnn_learn")
+    {
         run(&format!("{name} --no-such-flag")).is("invalid").because("--no-such-flag");
     }
 }

@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::{Run, Sandbox, in_parallel, root, run};
 
 const UNEVEN: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pad 1 --stride 2 --dtype f32 --layout nchw";
-/// Their engines do not answer for a profile.
+/// Their engines do not answer for a device profile.
 const ONLY_ON_A_GPU: [&str; 3] =
     ["dgrad-uneven-padding", "wgrad-long-stride", "dgrad-winograd-wide-padding"];
 const REWRITTEN: [&str; 3] =

@@ -10,6 +10,7 @@ mod doctor;
 mod environments;
 mod fleet;
 mod layout;
+mod learn;
 mod lessons;
 mod models;
 mod nothing_lost;

@@ -1,4 +1,4 @@
-//! Matmul, norms, pooling and attention: every option, on a profile and on a GPU.
+//! Matmul, norms, pooling and attention: every option, on a device profile and on a GPU.
 
 use itertools::iproduct;
 
@@ -65,7 +65,7 @@ fn lines() -> impl Iterator<Item = String> {
 #[test]
 #[ignore = "needs cuDNN"]
 fn every_option_plans_for_an_h100() {
-    // Only cuBLAS's engine sums in true f32, and it does not answer for a profile.
+    // Only cuBLAS's engine sums in true f32, and it does not answer for a device profile.
     let lines = lines().filter(|line| !line.contains("--no-tf32"));
     in_parallel(lines, |line| drop(run(&format!("{line} --device h100")).is("planned")));
 }

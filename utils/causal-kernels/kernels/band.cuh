@@ -52,6 +52,10 @@ struct Tile {
         if (!TENSOR_CORES) return lane() * SIZE + 2 * pair;
         return spot_of_row(lane() / 4 + pair % 2 * 8) + spot(pair / 2 * 8) + lane() % 4 * 2;
     }
+    static DEVICE int time(int i) {
+        if (!TENSOR_CORES) return lane() * SIZE + i;
+        return (lane() / 4 + i / 2 % 2 * 8) * ROW + i / 4 * 8 + lane() % 4 * 2 + i % 2;
+    }
     static DEVICE Tile filled(float value) {
         Tile tile;
         UNROLLED(i, SIZE) tile.at[i] = value;
@@ -129,8 +133,30 @@ struct alignas(16) Band : Offsets<K, D> {
     }
 
     // With two TERMS, a sample is the sum of its place in `window` and that in `rest`.
+    //
+    // The matrix's zeros would carry an infinity or a NaN to results outside its reach, earlier ones too.
+    // So a tile that meets one is summed again, over the real taps alone.
     template <int TERMS = 1>
     DEVICE void apply(const Element* window, Tile& sums, const Element* rest = nullptr) const {
+        const Tile before = sums;
+        add_product<TERMS>(window, sums, rest);
+        // On tensor cores such a sample spoils both results of a pair.
+        float probe = 0;
+        UNROLLED(i, Tile::SIZE) if (!TENSOR_CORES || i % 2 == 0) probe += sums.at[i];
+        if (__all_sync(WARP, probe - probe == 0)) return;
+        sums = before;
+#pragma unroll 1
+        for (int u = O::FIRST; u < O::FIRST + K; u++) {
+            float tap = TENSOR_CORES ? widen(entries[u + 7], 0) : __uint_as_float(entries[u]);
+            UNROLLED(i, Tile::SIZE) {
+                u32 at = spot(Tile::time(i) + u);
+                UNROLLED(term, TERMS) sums.at[i] += tap * widen((term ? rest : window)[at], 0);
+            }
+        }
+    }
+
+    template <int TERMS>
+    DEVICE void add_product(const Element* window, Tile& sums, const Element* rest) const {
 #if TENSOR_CORES
         const u32* mine = entries + 7 + lane() % 4 * 2 - lane() / 4;
         u32 blocks[O::BLOCKS + 2] = {};  // with a zero block at each end

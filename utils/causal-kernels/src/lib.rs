@@ -11,9 +11,9 @@
 //! | `tiles.cu` | both layouts, up to 256 taps |
 //! | `b2b.cu` | the back-to-back block |
 //! | `packed.cu`, `step.cu` | the [`stream`] calls of a server |
+//! | `update.cu` | an [`Update`], the decode step for PyTorch's tensors |
 //!
-//! `tiles.cu` and `b2b.cu` multiply by a banded matrix, zeros included. So there an infinity or NaN also
-//! spoils results up to 23 steps outside the filter's reach, earlier ones among them.
+//! An infinity or a NaN changes only the samples whose window holds it, and its channel's weight gradients.
 //!
 //! ```no_run
 //! use causal_kernels::{Activation, Conv1d, Element, Inputs, Kernels, Layout, Sizes};
@@ -36,6 +36,7 @@ mod pass;
 mod schedule;
 pub mod stream;
 mod tiling;
+mod update;
 
 use std::sync::OnceLock;
 
@@ -48,6 +49,7 @@ use gpu::{Buffer, Gpu, Nvrtc, Result};
 pub use self::cut::Machine;
 use self::pass::Pass;
 pub use self::schedule::{Direction, Schedule};
+pub use self::update::{Strided, Update};
 
 /// The kernels of one problem, a [`Conv1d`] or a [`B2b`], on one GPU.
 #[derive(Debug)]

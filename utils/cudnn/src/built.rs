@@ -127,7 +127,7 @@ impl Graph {
 
     /// Whether this tensor holds lengths, offsets or a page table: see [`crate::Binding`].
     pub fn steers(&self, tensor: &TensorInfo) -> bool {
-        !self.source().steering(tensor.uid).is_empty()
+        self.source().steers(tensor)
     }
 
     /// Finds a tensor by token, uid or name.

@@ -53,7 +53,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// Whether it is a plan, or on a profile would be one if there were a driver.
+    /// Whether it is a plan, or on a device profile would be one if there were a driver.
     pub fn is_accepted(&self) -> bool {
         matches!(self.plan, Ok(_) | Err(Rejection::Offered { .. }))
     }
@@ -80,7 +80,7 @@ impl Candidates {
         self.0.iter().filter_map(|candidate| candidate.plan.clone().ok()).collect()
     }
 
-    /// The first that is a plan, or on a profile would be one if there were a driver.
+    /// The first that is a plan, or on a device profile would be one if there were a driver.
     pub fn first_accepted(&self) -> Option<&Candidate> {
         self.0.iter().find(|candidate| candidate.is_accepted())
     }

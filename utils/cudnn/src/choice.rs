@@ -35,7 +35,7 @@ impl Needs {
         Needs { driver, arch, profiles: false }
     }
 
-    /// To plan for a profile, of this architecture if that is known.
+    /// To plan for a device profile, of this architecture if that is known.
     pub fn profile(arch: Option<u32>) -> Needs {
         Needs { driver: None, arch, profiles: true }
     }

@@ -160,7 +160,7 @@ impl EngineConfig {
         Ok(target.locked(|| self.descriptor.get::<i64>(attr!(ENGINECFG_WORKSPACE_SIZE)))? as u64)
     }
 
-    /// Whether only a driver could finish its plan: it is compiled at run time, for a profile.
+    /// Whether only a driver could finish its plan: it is compiled at run time, for a device profile.
     pub fn needs_driver(&self) -> bool {
         self.graph.target().handle().is_none() && self.notes.compiles_at_run_time()
     }

@@ -77,7 +77,7 @@ pub use graph::{
     ScoreChange, Statistics, Step, Tensor, TensorId, TensorInfo, TensorRole,
 };
 pub use handle::Handle;
-pub use install::{InstallError, companion_folders, mapped_libraries};
+pub use install::{InstallError, companion_folders, mapped_folder, mapped_libraries};
 pub use library::Cudnn;
 pub use loan::{BorrowedPack, Loan};
 pub use named::{BehaviorNote, KnobType, NumericalNote, Status};

@@ -51,7 +51,7 @@ impl Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Origin { device, arch, sm_count, profile, cudnn_version, cuda_major } = self;
-        let kind = if *profile { "a profile of " } else { "" };
+        let kind = if *profile { "a device profile of " } else { "" };
         write!(f, "{kind}{device} (sm_{arch}, {sm_count} SMs)")?;
         write!(f, " with cuDNN {cudnn_version} for CUDA {cuda_major}")
     }

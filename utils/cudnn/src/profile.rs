@@ -40,7 +40,7 @@ static NO_DRIVER: LazyLock<Result<Option<Embedded>, String>> = LazyLock::new(|| 
     install::open_library(&library.path).map(|_| Some(library))
 });
 
-/// A profile that comes with this crate.
+/// A device profile that comes with this crate.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BundledProfile {
@@ -74,7 +74,7 @@ pub struct DeviceProfile {
 }
 
 impl DeviceProfile {
-    /// The first cuDNN that plans for a profile.
+    /// The first cuDNN that plans for a device profile.
     pub const SINCE: Version = Version(90800);
 
     /// The profiles that come with this crate.
@@ -93,7 +93,7 @@ impl DeviceProfile {
         let found = Self::BUNDLED.iter().find(|known| known.name.eq_ignore_ascii_case(name.trim()));
         let unknown = || {
             let names = Self::BUNDLED.iter().map(|known| known.name).join(", ");
-            Error::Invalid(format!("there is no profile {name:?}: the profiles are {names}"))
+            Error::Invalid(format!("there is no device profile {name:?}: there are {names}"))
         };
         Self::from_json(cudnn, found.ok_or_else(unknown)?.json)
     }
@@ -111,14 +111,17 @@ impl DeviceProfile {
         for key in POSITIVE.into_iter().chain(["totalGlobalMem"]) {
             let limit = if key == "totalGlobalMem" { i64::MAX } else { i32::MAX.into() };
             let value = fields.get(key).and_then(Value::as_i64).unwrap_or(0);
-            require!((1..=limit).contains(&value), "the profile's {key} must be from 1 to {limit}");
+            require!(
+                (1..=limit).contains(&value),
+                "the device profile's {key} must be from 1 to {limit}"
+            );
         }
         // cuDNN passes over a value that it cannot read, and then plans for another GPU.
         for key in ["maxGridSize", "maxBlockSize"] {
             let sizes = fields.get(key).and_then(Value::as_array);
             let is_whole =
                 sizes.is_some_and(|sizes| sizes.len() == 3 && sizes.iter().all(Value::is_u64));
-            require!(is_whole, "the profile's {key} must be three whole numbers");
+            require!(is_whole, "the device profile's {key} must be three whole numbers");
         }
         for key in ADDED_LATER {
             fields.entry(key).or_insert(0.into());
@@ -129,12 +132,14 @@ impl DeviceProfile {
                 &Value::from(fields.clone()).to_string(),
             )
             .and_then(Descriptor::finalize)
-            .map_err(|error| Error::Invalid(format!("cuDNN refuses the profile: {error}")))?;
+            .map_err(|error| {
+                Error::Invalid(format!("cuDNN refuses the device profile: {error}"))
+            })?;
         LazyLock::force(&NO_DRIVER);
         Ok(DeviceProfile { cudnn, fields: Arc::new(fields), descriptor })
     }
 
-    /// Reads a profile from a file.
+    /// Reads a device profile from a file.
     pub fn load(cudnn: Cudnn, path: &Path) -> Result<Self> {
         let json = files::read_text(path)?;
         Self::from_json(cudnn, &json).map_err(|error| files::Error::new(path, error).into())

@@ -63,8 +63,9 @@ pub fn cache_folder() -> Option<PathBuf> {
 /// Every folder to search. It is lazy, because asking Python takes a while.
 pub fn folders() -> impl Iterator<Item = Location> {
     type List = fn() -> Vec<PathBuf>;
-    let sources: [(&str, List); 7] = [
+    let sources: [(&str, List); 8] = [
         ("LD_LIBRARY_PATH", library_path),
+        ("this program's environment", own_environment),
         ("the loader's cache", || system_folders("libcudnn")),
         ("the active venv", || active("VIRTUAL_ENV")),
         ("the active conda environment", || active("CONDA_PREFIX")),
@@ -133,6 +134,14 @@ pub fn system_folders(name: &str) -> Vec<PathBuf> {
     let cached = files.filter_map(|(_, file)| Some(Path::new(file).parent()?.to_owned()));
     let multiarch = format!("/usr/lib/{}-linux-gnu", env::consts::ARCH);
     cached.chain([multiarch.into(), "/usr/lib64".into()]).unique().collect()
+}
+
+/// pip puts the programs in an environment's `bin`, from where they can be run without activating it.
+fn own_environment() -> Vec<PathBuf> {
+    let prefix =
+        env::current_exe().ok().and_then(|program| Some(program.ancestors().nth(2)?.to_owned()));
+    let places = prefix.into_iter().flat_map(|prefix| environment(&prefix));
+    places.filter(|place| place.ends_with(WHEEL)).collect()
 }
 
 fn active(name: &str) -> Vec<PathBuf> {

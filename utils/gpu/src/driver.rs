@@ -67,6 +67,16 @@ impl Driver {
         Gpu::from_stream(CudaContext::new(ordinal)?.new_stream()?)
     }
 
+    /// Opens a GPU's primary context, with another library's stream. 0 is the default stream.
+    ///
+    /// # Safety
+    /// The stream must be one of that context's, and live for as long as work is put on it.
+    pub unsafe fn open_on_stream(&self, ordinal: usize, stream: usize) -> Result<Gpu> {
+        self.start()?;
+        // SAFETY: the caller vouches for the stream.
+        Gpu::from_stream(unsafe { CudaContext::new(ordinal)?.wrap_borrowed_stream(stream as _) })
+    }
+
     /// Looks up a function that cudarc lacks, or binds under a name that only new drivers have.
     ///
     /// # Safety

@@ -1,5 +1,6 @@
 //! Keeps what recorded work refers to alive for as long as the recording.
 
+use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -28,13 +29,30 @@ pub fn keep_for_recording<T: Clone + Send + 'static>(thing: &T) {
     }
 }
 
+thread_local!(static IS_VOUCHED_FOR: Cell<bool> = const { Cell::new(false) });
+
+/// Calls `work`, whose kernels another library may be capturing.
+///
+/// # Safety
+/// The memory and the kernels that `work` uses must outlive every replay of such a capture.
+pub unsafe fn in_any_capture<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_VOUCHED_FOR.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_VOUCHED_FOR.replace(true));
+    work()
+}
+
 /// Whether the stream is in a recording's capture. It must be in no other.
 pub(crate) fn is_recording(stream: &CudaStream) -> Result<bool> {
     if stream.capture_status()? == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
         return Ok(false);
     }
     let number = capture_number(stream)?;
-    match lock(&CAPTURES).iter().any(|(ours, _)| *ours == number) {
+    match IS_VOUCHED_FOR.get() || lock(&CAPTURES).iter().any(|(ours, _)| *ours == number) {
         true => Ok(true),
         false => Err(Error::Invalid(
             "this capture could outlive the memory and kernels that it records: capture with gpu::Recording, or execute on raw pointers".into(),

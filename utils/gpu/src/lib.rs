@@ -35,7 +35,7 @@ pub use cudarc;
 pub use device::{DeviceInfo, Gpu};
 pub use driver::Driver;
 pub use error::{Error, Result};
-pub use keep_alive::keep_for_recording;
+pub use keep_alive::{in_any_capture, keep_for_recording};
 pub use kernel::{Argument, Kernel, Launch, Module};
 pub use lent::{Lent, Slice};
 pub use nvrtc::{Nvrtc, Source};

@@ -43,6 +43,7 @@ mod inputs;
 mod layout;
 pub mod memory;
 pub mod npy;
+mod picture;
 mod ragged;
 mod results;
 mod rig;
@@ -59,6 +60,7 @@ pub use checker::{Checker, Source};
 pub use computation::{Adjust, Computation, Hints};
 pub use device::kernel_source;
 pub use draw::{Draw, Draws, Fill, Tensors};
+pub use picture::svg;
 pub use rig::{Job, Launch, Rig};
 pub use storage::{Moved, Storage};
 pub use tensor::TensorDef;
@@ -71,17 +73,25 @@ use cudnn::{Plan, Result};
 ///
 /// It makes the inputs and the memory itself. An error means that there is no verdict.
 pub fn check(plans: &[Plan]) -> Result<Verdict> {
-    let handle = plans.first().and_then(|plan| plan.graph().target().handle());
-    let handle =
-        handle.ok_or(cudnn::Error::Invalid("only a plan for a GPU can be checked".into()))?;
-    let graphs: Vec<_> = plans.iter().map(|plan| plan.graph().source().clone()).collect();
-    let computation = Computation::new(&graphs, Hints::default())?;
-    let rig = Rig::new(handle, Checker::new(computation, Source::default()).into())?;
+    let (rig, handle) = (rig_for(plans)?, handle_of(plans)?);
     if let Some(library) = handle.cudnn().nvrtc().filter(|_| rig.checker.computation.is_large()) {
         rig.evaluate_on_gpu(&gpu::Nvrtc::open(library)?)?;
     }
-    rig.memory.workspace(plans.iter().map(Plan::workspace_bytes).max().unwrap_or(0))?;
     let packs = plans.iter().map(|plan| rig.memory.bind(plan, &[])).collect::<Result<Vec<_>>>()?;
     let run = || packs.iter().try_for_each(|pack| pack.execute(handle));
     rig.check(&rig.job(&packs, &run)?)
+}
+
+/// Inputs and guarded memory for plans that run in order.
+pub fn rig_for(plans: &[Plan]) -> Result<Rig> {
+    let graphs: Vec<_> = plans.iter().map(|plan| plan.graph().source().clone()).collect();
+    let (handle, computation) = (handle_of(plans)?, Computation::new(&graphs, Hints::default())?);
+    let rig = Rig::new(handle, Checker::new(computation, Source::default()).into())?;
+    rig.memory.workspace(plans.iter().map(Plan::workspace_bytes).max().unwrap_or(0))?;
+    Ok(rig)
+}
+
+fn handle_of(plans: &[Plan]) -> Result<&cudnn::Handle> {
+    let handle = plans.first().and_then(|plan| plan.graph().target().handle());
+    handle.ok_or(cudnn::Error::Invalid("only a plan for a GPU can be checked".into()))
 }

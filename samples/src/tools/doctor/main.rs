@@ -43,7 +43,7 @@ struct Args {
     /// Write the first of those GPUs' device profile, for planning on another machine
     #[arg(long, value_name = "FILE")]
     save_profile: Option<PathBuf>,
-    /// Open no GPU, as when only planning for a profile
+    /// Open no GPU, as when only planning for a device profile
     #[arg(long, conflicts_with_all = ["device", "save_profile"])]
     no_gpu: bool,
     /// Print one JSON object on stdout, and everything else on stderr

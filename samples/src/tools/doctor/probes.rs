@@ -139,7 +139,7 @@ fn look_at_driver() -> DriverAnswer {
 fn look_at_cudnn(folder: &OsStr, plan: bool) -> Result<Answer, Finding> {
     let cudnn = install::open(&Location { folder: folder.into(), source: "the search" })?;
     if plan {
-        // Only newer versions can plan for a profile. The GPU's own probe plans on the others.
+        // Only newer versions can plan for a device profile. The GPU's own probe plans on the others.
         DeviceProfile::bundled(cudnn, "h100")
             .map_or(Ok(()), |profile| require_plan(&profile.into()))?;
     }

@@ -59,7 +59,7 @@ pub struct Fault {
     pub message: String,
 }
 
-/// A profile or the host has a name in place of an index.
+/// A device profile or the host has a name in place of an index.
 fn gpu_index<'de, D: Deserializer<'de>>(device: D) -> Result<Option<usize>, D::Error> {
     Ok(serde_json::Value::deserialize(device)?.as_u64().map(|index| index as usize))
 }

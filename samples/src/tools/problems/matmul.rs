@@ -32,17 +32,7 @@ impl Drawn for Matmul {
             dice.size(300),
             dice.aligned(300),
             dice.aligned(600),
-            dice.pick(&[
-                "f32",
-                "f16",
-                "f16",
-                "bf16",
-                "bf16",
-                "i8",
-                "f8",
-                "bf16 --weights i8",
-                "f16 --weights i4 --block 8"
-            ]),
+            dice.pick(&["f32", "f16", "f16", "bf16", "bf16", "i8", "f8", "bf16 --weights i8"]),
             dice.pick(Epilogue::ALL),
             dice.maybe(2, |dice| format!("--transpose {}", dice.pick(&["none", "a", "b", "both"]))),
             dice.maybe(8, |_| "--dtype f16 --weights i4 --block 8".into())

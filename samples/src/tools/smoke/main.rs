@@ -93,7 +93,10 @@ fn run(report: &mut Report) -> Result<bool> {
         .cloned()
         .collect_vec();
     let on_gpus = asked.iter().all(|device| matches!(device, Device::Gpu(_)));
-    require!(on_gpus || asked.len() == 1, "--device takes several GPUs, or one profile, or host");
+    require!(
+        on_gpus || asked.len() == 1,
+        "--device takes several GPUs, or one device profile, or host"
+    );
     let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
     require!(
         baseline.as_ref().is_none_or(|baseline| baseline.has_any(&names, on_gpus)),

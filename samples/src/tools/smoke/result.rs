@@ -17,7 +17,7 @@ const LOG_LINES: usize = 60;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TaskResult {
     pub sample: String,
-    /// A GPU's index, or the name of a profile or the host.
+    /// A GPU's index, or the name of a device profile or the host.
     pub device: Value,
     pub provider: Option<String>,
     pub status: Status,

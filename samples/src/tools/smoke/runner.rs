@@ -130,7 +130,7 @@ impl Runner<'_> {
         self.progress.set_message(task.name.clone());
         let (finished, took) =
             output::timed(|| child::run(&mut command, self.time_limit.saturating_add(task.length)));
-        // A profile's architecture is known only from the child's report.
+        // A device profile's architecture is known only from the child's report.
         let is_required = |reported: Option<u32>| {
             let arch = gpu.map(|gpu| gpu.arch).or(reported);
             task.least.zip(arch).is_some_and(|(least, arch)| self.checkup.meets(least, arch))

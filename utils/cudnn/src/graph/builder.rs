@@ -23,6 +23,7 @@ pub struct GraphBuilder {
     pub(super) changes: Vec<GraphBuilder>,
     pub(super) described_in: u64,
     pub(crate) dynamic_shapes: bool,
+    pub(super) allows_zero_bias: bool,
     pub(crate) mistake: Option<Error>,
 }
 
@@ -38,6 +39,7 @@ impl GraphBuilder {
             nodes: Vec::new(),
             attentions: Vec::new(),
             dynamic_shapes: false,
+            allows_zero_bias: false,
             mistake: None,
         }
     }
@@ -167,6 +169,16 @@ impl GraphBuilder {
     /// Every tensor so far, in the order of creation.
     pub fn tensors(&self) -> &[TensorInfo] {
         &self.tensors
+    }
+
+    /// The token of one of [`Self::tensors`].
+    pub fn token(&self, tensor: &TensorInfo) -> Tensor {
+        Tensor { graph: self.id, uid: tensor.uid }
+    }
+
+    /// The first mistake so far.
+    pub fn mistake(&self) -> Option<&Error> {
+        self.mistake.as_ref()
     }
 
     /// Checks the graph without cuDNN.

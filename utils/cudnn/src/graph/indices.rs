@@ -21,6 +21,18 @@ pub(crate) enum Steering<'graph> {
 }
 
 impl GraphBuilder {
+    /// Whether a tensor's values steer addresses, as lengths, offsets and page tables do.
+    pub fn steers(&self, tensor: &TensorInfo) -> bool {
+        !self.steering(tensor.uid).is_empty()
+    }
+
+    /// Refuses values of such a tensor with which a kernel could leave its memory.
+    pub fn test_indices(&self, tensor: &TensorInfo, values: &[i32]) -> Result<()> {
+        let (name, count) = (&tensor.name, tensor.spec.dims().iter().product::<u64>());
+        require!(values.len() as u64 >= count, "{name} has {count} values, not {}", values.len());
+        self.steering(tensor.uid).iter().try_for_each(|steering| steering.check(name, values))
+    }
+
     /// The uses of a tensor as lengths, as a page table or as offsets.
     pub(crate) fn steering(&self, uid: i64) -> Vec<Steering<'_>> {
         let ragged = self.tensors.iter().filter(|tensor| tensor.offsets == Some(uid as usize - 1));

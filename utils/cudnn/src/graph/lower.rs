@@ -53,6 +53,9 @@ impl GraphBuilder {
                 });
             }
         }
+        if self.allows_zero_bias && self.attentions.is_empty() {
+            graph.insert_zero_bias();
+        }
         Lowered { graph, tokens }
     }
 }

@@ -27,6 +27,7 @@ mod sums;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod zero_bias;
 
 pub(crate) use attention::{ANY_VERSION, Call};
 pub use attention::{

@@ -88,7 +88,8 @@ pub enum ConvMode {
 
 /// How many elements become one. cuDNN names nine ways, and its engines take the sum, the least,
 /// the greatest and the largest magnitude.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Reduction {
     /// Their sum.
     Sum,
@@ -111,7 +112,8 @@ pub enum Reduction {
 }
 
 /// Which elements of x share their statistics. x is (N, C, H, W), and so are scale and bias.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Norm {
     /// Those along the axes on which the scale varies.
     Layer,
@@ -126,7 +128,8 @@ pub enum Norm {
 }
 
 /// How a window becomes one value.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Pool {
     /// Its greatest element.
     Max,

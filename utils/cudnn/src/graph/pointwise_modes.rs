@@ -29,7 +29,8 @@ macro_rules! modes {
         /// are broadcast.
         ///
         /// A `Backward` mode takes dy and the input x of its activation, and gives dx.
-        #[derive(Debug, Clone, Copy, PartialEq)]
+        #[derive(Debug, Clone, Copy, PartialEq, serde::Deserialize)]
+        #[serde(rename_all = "snake_case")]
         pub enum Pointwise {
             $($(#[$doc])* $name $({ $($(#[$field_doc])* $field: $type),* })?,)*
         }

@@ -8,7 +8,7 @@ use crate::descriptor::{Descriptor, Named, attr, kind, signed};
 use crate::{Cudnn, DataType, Result, TensorSpec};
 
 /// A token for one tensor of one graph.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tensor {
     pub(super) graph: u64,
     pub(super) uid: i64,

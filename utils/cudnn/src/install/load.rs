@@ -162,7 +162,7 @@ fn open_companion(
 
 /// The folder of the cuDNN that this process has mapped, if it has: because the program links it, or
 /// because a framework has loaded it.
-pub(crate) fn mapped_folder() -> Option<PathBuf> {
+pub fn mapped_folder() -> Option<PathBuf> {
     let files = mapped_libraries();
     let named = |start: &str| {
         files.iter().find(|file| {

@@ -8,6 +8,7 @@ mod shared_object;
 pub(crate) use command::output_of;
 pub use error::InstallError;
 pub use load::companion_folders;
-pub(crate) use load::{Loaded, load, mapped_folder, open_api, probe};
+pub use load::mapped_folder;
+pub(crate) use load::{Loaded, load, open_api, probe};
 pub use shared_object::mapped_libraries;
 pub(crate) use shared_object::open as open_library;

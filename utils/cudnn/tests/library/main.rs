@@ -1,4 +1,4 @@
-//! Real cuDNN, from the library folder in `CUDNN_PATH`: planning on a profile, and executing on a GPU.
+//! Real cuDNN, from the library folder in `CUDNN_PATH`: planning on a device profile, and executing on a GPU.
 
 mod defects;
 mod embedding;

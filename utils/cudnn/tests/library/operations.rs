@@ -1,4 +1,4 @@
-//! Every operation is accepted on a profile, and computes its formula on a GPU.
+//! Every operation is accepted on a device profile, and computes its formula on a GPU.
 
 use cudnn::Pointwise::*;
 use cudnn::*;

@@ -4,7 +4,8 @@ use super::change::ScoreChange;
 use crate::graph::tensor::Tensor;
 
 /// Which keys a query sees.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Mask {
     /// All of them.
     #[default]

@@ -1,0 +1,113 @@
+"""Causal conv1d, with the signatures of the package `causal_conv1d`."""
+
+import torch
+from torch import Tensor
+
+from . import causal_operators as operators
+
+
+def _require(
+    name: str,
+    tensor: Tensor | None,
+    x: Tensor,
+    shape: tuple[int, ...],
+    dtypes: tuple[torch.dtype, ...],
+) -> None:
+    if tensor is None:
+        return
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} has the shape {tuple(tensor.shape)}, and must have {tuple(shape)}"
+        )
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device}, and x on {x.device}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}")
+
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def _is_silu(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> bool:
+    """Checks what both functions take."""
+    if activation not in (None, "silu", "swish"):
+        raise NotImplementedError(f"activation is {activation!r}, and must be None, silu or swish")
+    if x.dim() != 3 or weight.dim() != 2 or weight.shape[1] == 0:
+        raise ValueError(
+            f"x and weight have the shapes {tuple(x.shape)} and {tuple(weight.shape)}, "
+            "and must be (batch, dim, length) and (dim, width)"
+        )
+    _require("x", x, x, x.shape, FLOATS)
+    _require("weight", weight, x, (x.shape[1], weight.shape[1]), FLOATS)
+    _require("bias", bias, x, (x.shape[1],), FLOATS)
+    return activation is not None
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Filters each channel of x (batch, dim, length) with its row of weight (dim, width).
+
+    `seq_idx` (batch, length) numbers packed sequences, and no tap reaches from one into another.
+    A negative number marks padding, whose result is zero. States are (batch, dim, width − 1): the
+    samples before x, and the last ones with x. `activation` is None, "silu" or "swish".
+    """
+    is_silu = _is_silu(x, weight, bias, activation)
+    (batch, dim, length), kept = x.shape, weight.shape[1] - 1
+    _require("seq_idx", seq_idx, x, (batch, length), INTEGERS)
+    _require("initial_states", initial_states, x, (batch, dim, kept), FLOATS)
+    _require("final_states_out", final_states_out, x, (batch, dim, kept), FLOATS)
+    if seq_idx is not None and (initial_states is not None or return_final_states):
+        raise ValueError("packed sequences (seq_idx) have no initial or final states")
+    if initial_states is None:
+        y = operators.forward(x, weight, bias, seq_idx, is_silu)
+    else:
+        x = torch.cat([initial_states.to(x.dtype), x], 2)
+        y = operators.forward(x, weight, bias, None, is_silu)[:, :, kept:]
+    if not return_final_states:
+        return y
+    last = x[:, :, max(x.shape[2] - kept, 0) :]
+    last = torch.nn.functional.pad(last, (kept - last.shape[2], 0))
+    return y, last if final_states_out is None else final_states_out.copy_(last)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+) -> Tensor:
+    """Filters new tokens, (batch, dim) or (batch, dim, tokens), and moves `conv_state` on in place.
+
+    The state is (batch, dim, length), of at least width − 1. With `cache_seqlens` (batch) it is a
+    ring, and the next token goes to that place modulo its length. With `conv_state_indices` (batch)
+    each entry uses that row of the state. One out of range is padding, whose result is zero.
+    There is no gradient.
+    """
+    tokens = x.unsqueeze(2) if x.dim() == 2 else x
+    is_silu, (batch, dim, _) = _is_silu(tokens, weight, bias, activation), tokens.shape
+    if conv_state.dim() != 3 or conv_state.shape[2] < weight.shape[1] - 1:
+        raise ValueError(
+            f"conv_state has the shape {tuple(conv_state.shape)}, "
+            f"and must be (batch, dim, at least {weight.shape[1] - 1})"
+        )
+    slots = batch if conv_state_indices is None else len(conv_state)
+    _require("conv_state", conv_state, x, (slots, dim, conv_state.shape[2]), FLOATS)
+    _require("cache_seqlens", cache_seqlens, x, (batch,), INTEGERS)
+    _require("conv_state_indices", conv_state_indices, x, (batch,), INTEGERS)
+    with torch.no_grad():
+        y = operators.update(
+            tokens, conv_state, weight, bias, is_silu, cache_seqlens, conv_state_indices
+        )
+    return y.squeeze(2) if x.dim() == 2 else y

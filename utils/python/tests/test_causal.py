@@ -1,0 +1,180 @@
+import random
+
+import pytest
+import torch
+from cudnn_samples.torch import causal_conv1d_fn, causal_conv1d_update, causal_operators
+from torch.nn import functional as F
+
+TYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def plain(x, weight, bias, activation, before=None):
+    kept = weight.shape[1] - 1
+    history = F.pad(x, (kept, 0)) if before is None else torch.cat([before, x], 2)
+    y = F.conv1d(history, weight.unsqueeze(1), bias, groups=len(weight))
+    return F.silu(y) if activation else y, history[:, :, history.shape[2] - kept :]
+
+
+def strided(dice, shape, **options):
+    """Channels first or last, and sometimes a slice of a larger tensor."""
+    (batch, dim, length), more = shape, dice.choice([0, 3])
+    if dice.random() < 0.5:
+        return torch.randn(batch, length, dim + more, **options).mT[:, more:]
+    return torch.randn(batch, dim, length + more, **options)[:, :, more:]
+
+
+def wide(*tensors):
+    return [it if it is None else it.detach().cpu().double().requires_grad_() for it in tensors]
+
+
+def assert_near(got, expected, dtype):
+    peak = expected.abs().max().item() if expected.numel() else 0
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5) * peak
+    torch.testing.assert_close(got.cpu().double(), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_function_and_its_gradients_agree_with_f64(device, seed):
+    dice = random.Random(seed)
+    batch, dim, length = dice.randint(1, 3), dice.choice([1, 5, 64]), dice.choice([1, 2, 77, 600])
+    width, dtype, activation = (
+        dice.choice([1, 2, 4, 4, 9, 256]),
+        dice.choice(TYPES),
+        dice.choice([None, "silu"]),
+    )
+    x = strided(dice, (batch, dim, length), device=device, dtype=dtype)
+    weight = (torch.randn(dim, width, device=device) / width**0.5).to(
+        dice.choice([dtype, torch.float32])
+    )
+    bias = dice.choice([None, torch.randn_like(weight[:, 0])])
+    before = dice.choice([None, strided(dice, (batch, dim, width - 1), device=device, dtype=dtype)])
+    ours, theirs = (
+        [it if it is None else it.requires_grad_() for it in (x, weight, bias, before)],
+        wide(x, weight, bias, before),
+    )
+    out = dice.choice([None, x.new_empty(batch, dim, width - 1)])
+    results = causal_conv1d_fn(x, weight, bias, None, before, True, out, activation)
+    expected = plain(*theirs[:3], activation, theirs[3])
+    gradients = [torch.randn_like(it) for it in results]
+    torch.autograd.backward(results, gradients)
+    torch.autograd.backward(expected, wide(*gradients))
+    assert results[0].dtype == dtype and (out is None or results[1] is out)
+    pairs = [(a.grad, b.grad) for a, b in zip(ours, theirs, strict=True) if a is not None]
+    for got, right in [*zip(results, expected, strict=True), *pairs]:
+        assert_near(got, right, dtype)
+
+
+def test_packed_sequences_stay_apart_even_with_a_nan(device):
+    lengths, x = [5, 1, 9, 2], torch.randn(1, 3, 17, device=device)
+    x[0, 0, 4], x[0, 1, 16] = torch.nan, torch.inf
+    numbers = torch.tensor([0, 1, 2, -1]).repeat_interleave(torch.tensor(lengths))[None].int()
+    weight, dy = torch.randn(3, 4, device=device, requires_grad=True), torch.randn_like(x)
+    y = causal_conv1d_fn(x.requires_grad_(), weight, seq_idx=numbers.to(device), activation="swish")
+    *parts, padding = x.split(lengths, 2)
+    expected = torch.cat(
+        [
+            *(causal_conv1d_fn(it, weight, activation="silu") for it in parts),
+            torch.zeros_like(padding),
+        ],
+        2,
+    )
+    gradients = [torch.autograd.grad(it, [x, weight], dy) for it in (y, expected)]
+    torch.testing.assert_close([y, gradients[0]], [expected, gradients[1]], equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_an_update_agrees_with_one_token_at_a_time(device, seed):
+    dice = random.Random(seed)
+    dim, width, tokens, dtype = (
+        dice.choice([3, 200]),
+        dice.choice([2, 4, 17]),
+        dice.choice([1, 1, 6]),
+        dice.choice(TYPES),
+    )
+    length, slots = width - 1 + dice.choice([0, 1, 5]), dice.choice([None, [4, -1, 0], [-1, -1, 9]])
+    positions = dice.choice([None, [0, 7, 100]])
+    x = strided(dice, (3, dim, tokens), device=device, dtype=dtype)
+    states = strided(dice, (5 if slots else 3, dim, length), device=device, dtype=dtype)
+    weight = torch.randn(dim, width, device=device, dtype=dice.choice([dtype, torch.float32]))
+    bias, activation = (
+        dice.choice([None, torch.randn_like(weight[:, 0])]),
+        dice.choice([None, "silu"]),
+    )
+    moved, expected = states.cpu().double(), torch.zeros(x.shape).double()
+    for entry, slot in enumerate(slots or range(3)):
+        for t in range(tokens if 0 <= slot < len(states) else 0):
+            turn, token = positions[entry] + t if positions else 0, x[entry, :, t, None].cpu()
+            history = torch.cat([moved[slot].roll(-turn, 1), token], 1)
+            expected[entry, :, t] = plain(history[None], *wide(weight, bias), activation)[0][
+                0, :, -1
+            ]
+            moved[slot] = history[:, 1:].roll(turn + 1 if positions else 0, 1)
+    indices = [
+        it and torch.tensor(it, device=device, dtype=torch.int32) for it in (positions, slots)
+    ]
+    y = causal_conv1d_update(x.squeeze(2), states, weight, bias, activation, *indices)
+    assert_near(y, expected.squeeze(2), dtype)
+    assert_near(states, moved, dtype)
+
+
+def test_the_operators_pass_opcheck_and_compile(device):
+    x, weight = torch.randn(2, 9, 8, device=device).mT, torch.randn(8, 4, device=device)
+    torch.library.opcheck(causal_operators.update, (x, x.clone(), weight, None, True, None, None))
+    torch.library.opcheck(
+        causal_operators.forward, (x.requires_grad_(), weight.requires_grad_(), None, None, True)
+    )
+    compiled = torch.compile(causal_conv1d_fn, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x, weight), causal_conv1d_fn(x, weight))
+
+
+def test_a_cuda_graph_replays_both_functions(gpu):
+    x, weight = torch.randn(2, 8, 50, device="cuda"), torch.randn(8, 4, device="cuda")
+    states, recording = torch.zeros(2, 8, 3, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(recording):
+        results = [causal_conv1d_fn(x, weight), causal_conv1d_update(x, states, weight)]
+    x.normal_()
+    recording.replay()
+    for y in results:
+        assert_near(y, plain(*wide(x, weight), None, None)[0], torch.float32)
+
+
+def test_a_wrong_argument_is_named():
+    x, weight = torch.randn(2, 8, 5), torch.randn(8, 4)
+    with pytest.raises(ValueError, match="bias has the shape"):
+        causal_conv1d_fn(x, weight, torch.randn(7))
+    with pytest.raises(ValueError, match="conv_state .* at least 3"):
+        causal_conv1d_update(x, torch.randn(2, 8, 2), weight)
+
+
+MODELS = """
+import sys, torch, transformers as hf
+from cudnn_samples.torch import use_causal_conv1d
+
+sizes = dict(vocab_size=50, hidden_size=32, num_hidden_layers=2)
+models = [
+    hf.MambaForCausalLM(hf.MambaConfig(**sizes)),
+    hf.Mamba2ForCausalLM(hf.Mamba2Config(**sizes, num_heads=4, head_dim=16, n_groups=1)),
+    hf.Lfm2ForCausalLM(hf.Lfm2Config(**sizes, num_attention_heads=2, num_key_value_heads=2,
+                                     layer_types=["conv", "full_attention"])),
+]
+tokens = torch.randint(3, 50, (2, 11), device=sys.argv[1])
+torch.backends.cudnn.allow_tf32 = False
+
+def run(model):
+    output = model.to(tokens.device).eval()(tokens, labels=tokens, use_cache=False)
+    decoded = model.generate(tokens, min_new_tokens=3, max_new_tokens=3,
+                             return_dict_in_generate=True, output_logits=True)
+    return output.logits, decoded.logits, torch.autograd.grad(output.loss, list(model.parameters()))
+
+before = [run(model) for model in models]
+use_causal_conv1d()
+for model, expected in zip(models, before):
+    with torch.autograd.profiler.profile() as trace:
+        torch.testing.assert_close(run(model), expected, atol=1e-4, rtol=1e-4)
+    assert len({it.name for it in trace.function_events if "cudnn_samples::" in it.name}) == 3
+"""
+
+
+def test_transformers_models_give_the_same_with_it(device, python):
+    result = python(MODELS, after=[device])
+    assert result.returncode == 0, result.stderr
