@@ -100,7 +100,9 @@ fn the_documents_commands_end_as_they_say() {
             let (command, comment) = command.split_once(" # ").unwrap_or((command, ""));
             // The end of a pipeline only picks from the output.
             let command = command.split(" 2>&1 | ").next().unwrap();
-            let device = if command.contains("--device") || command.contains("cudnn_doctor") {
+            let device = if command.contains("--device")
+                || ["cudnn_doctor", "cudnn_learn"].iter().any(|name| command.contains(name))
+            {
                 ""
             } else {
                 " --device h100"

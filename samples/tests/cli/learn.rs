@@ -72,3 +72,17 @@ fn a_lesson_draws_its_graph_with_what_is_virtual() {
         [4, 3, 1]
     );
 }
+
+#[test]
+fn the_courses_pictures_are_what_the_code_draws() {
+    let sandbox = Sandbox::new();
+    let script = format!("{} .", root().join("scripts/draw_course.py").display());
+    for line in [&script, "run_conv_add_bias_activation --device host --draw fusion.svg"] {
+        assert!(sandbox.command(line).output().unwrap().status.success(), "{line}");
+    }
+    for file in std::fs::read_dir(root().join("docs/course/pictures")).unwrap().map(Result::unwrap)
+    {
+        let name = file.file_name().into_string().unwrap();
+        assert!(sandbox.read(&name) == files::read_text(&file.path()).unwrap(), "{name} is stale");
+    }
+}

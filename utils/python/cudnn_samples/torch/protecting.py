@@ -100,7 +100,8 @@ def _attention_defects(invocation: hooks.Invocation, trains: bool) -> list[str]:
 def _attend(*args: Tensor, **kwargs: object) -> Tensor:
     trains = torch.is_grad_enabled() and any(it.requires_grad for it in args[:3])
     # Compiled code may be reused at sizes that are not known yet.
-    is_open = any(isinstance(size, torch.SymInt) for it in args[:3] for size in it.shape)
+    numbers = (n for it in (*args, *kwargs.values()) for n in getattr(it, "shape", [it]))
+    is_open = any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers)
     if not is_open and not _attention_defects(hooks.Invocation(SDPA._opname, args, kwargs), trains):
         return SDPA.decompose(*args, **kwargs)
     with _switches, sdpa_kernel(OTHER_BACKENDS):
