@@ -4,13 +4,17 @@ It exits with 1 if a result is wrong, and otherwise as the script does.
 """
 
 import argparse
+import atexit
+import contextlib
 import dataclasses
 import json
 import multiprocessing
 import os
 import runpy
+import shutil
 import sys
 import tempfile
+import threading
 import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,9 +46,11 @@ class Journal:
                 f"audit: {call.where()} is incorrect; the report follows at the end.",
                 file=sys.stderr,
             )
-        Path(self.folder, f"{os.getpid():010}-{place:010}").write_text(
-            json.dumps(dataclasses.asdict(call))
-        )
+        entry = Path(self.folder, f"{os.getpid():010}-{place:010}")
+        # A daemon may run on after the report is written and the folder gone.
+        with contextlib.suppress(FileNotFoundError):
+            entry.with_suffix(".part").write_text(json.dumps(dataclasses.asdict(call)))
+            entry.with_suffix(".part").replace(entry.with_suffix(".json"))
 
 
 def _run(script: Path, arguments: list[str]) -> int:
@@ -88,10 +94,17 @@ def main() -> int:
     except ModuleNotFoundError as error:
         parser.exit(3, f"The audit needs PyTorch: {error}\n")
 
-    with tempfile.TemporaryDirectory(prefix="cudnn-audit-") as folder:
-        Journal(folder)
-        code = _run(args.script, args.arguments)
-        calls = [Call(**json.loads(entry.read_text())) for entry in sorted(Path(folder).iterdir())]
+    # argparse drops a `--` that comes straight after the script.
+    start = len(sys.argv) - len(args.arguments)
+    arguments = sys.argv[start - (sys.argv[start - 1] == "--") :]
+    folder = tempfile.mkdtemp(prefix="cudnn-audit-")
+    Journal(folder)
+    code = _run(args.script, arguments)
+    # The script is over only when its threads, child processes and exit handlers are.
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    calls = [Call(**json.loads(entry.read_text())) for entry in sorted(Path(folder).glob("*.json"))]
+    shutil.rmtree(folder, ignore_errors=True)
     print(report.summary(calls, auditing.has_compiled()), file=sys.stderr)
     if file:
         file.write_text(report.to_json(calls))

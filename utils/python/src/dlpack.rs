@@ -136,6 +136,9 @@ impl<'py> Array<'py> {
             [CUDA, ordinal] => Some(ordinal as usize),
             _ => return Err(invalid(format!("{name} is neither on the CPU nor on a CUDA GPU"))),
         };
+        if tensor.data.is_null() && !dims.contains(&0) {
+            return Err(invalid(format!("{name} has no memory")));
+        }
         let address = tensor.data.addr() as u64 + tensor.byte_offset;
         Ok(Array {
             _owner: owner,

@@ -166,6 +166,45 @@ def test_an_overflow_under_a_loss_scaler_is_no_alarm(device):
     assert not layer.weight.grad.isfinite().all() and not found.incorrect
 
 
+@pytest.mark.parametrize("first_scale, index", [(4000, 1), (0, 0)])
+def test_one_result_does_not_vouch_for_another(plant, first_scale, index):
+    layer, x = nn.Conv2d(8, 8, 3).half(), torch.randn(4, 8, 20, 20).half().requires_grad_()
+    with plant("convolution_backward", index, torch.Tensor.neg_), audit() as found:
+        layer.weight.data.mul_(bool(first_scale))
+        layer(x).backward(torch.randn(4, 8, 18, 18).half() * (first_scale or 1))
+        assert found.calls[1].status != "passed"
+        layer.reset_parameters()
+        step(layer, x)
+    assert len(found.incorrect) == 1
+
+
+def test_long_sums_of_equal_terms_and_a_moving_momentum_pass():
+    layers = [nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3, momentum=None)]
+    x = torch.rand(8, 3, 150, 150).to(memory_format=torch.channels_last)
+    with audit() as found:
+        for layer in layers * 3:
+            layer(x).mean().backward()
+    assert_passed(found, 4)
+
+
+def test_padding_that_is_masked_with_the_least_number_passes(device):
+    q, mask = (
+        torch.randn(1, 2, 16, 16, device=device).bfloat16(),
+        torch.zeros(16, 16, device=device).bfloat16(),
+    )
+    mask[:4] = mask[:, :4] = torch.finfo(torch.bfloat16).min
+    with audit() as found:
+        step(lambda q: F.scaled_dot_product_attention(q, q, q, mask)[:, :, 4:], q)
+    assert_passed(found, 2)
+
+
+def test_an_undefined_gradient_goes_through():
+    q = torch.randn(1, 1, 3, 4, dtype=torch.double, requires_grad=True)
+    with audit() as found:
+        assert torch.autograd.gradcheck(F.scaled_dot_product_attention, (q, q, q))
+    assert not found.incorrect
+
+
 def test_compiled_code_is_checked_too(plant):
     model = torch.compile(Net(), backend="aot_eager", fullgraph=True)
     with plant("convolution_backward", 1, FAULTS["halved"]), audit() as found:
@@ -222,3 +261,19 @@ def test_each_rank_has_its_own_report(python, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     assert python(RANKS, *AUDIT, after=["-", "0"]).returncode == 1
     assert statuses(tmp_path / "report.rank1.json") == ["incorrect"]
+
+
+def test_threads_loaders_and_checkpoints_are_audited(python, tmp_path):
+    script = """
+import sys, threading, torch
+from torch.utils import checkpoint, data
+
+def train():
+    for x in data.DataLoader(torch.randn(4, 2, 9), 2, num_workers=1):
+        checkpoint.checkpoint(torch.nn.Conv1d(2, 2, 3), x, use_reentrant=False).sum().backward()
+
+assert sys.argv[1:] == ["--", "-x"]
+threading.Timer(0.5, train).start()
+"""
+    result = python(script, *AUDIT, after=["--", "-x"])
+    assert statuses(tmp_path / "report.json") == ["passed"] * 2, result.stderr

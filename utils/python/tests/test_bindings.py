@@ -94,6 +94,10 @@ def test_a_mistake_names_its_tensor_and_leaves_the_graph_as_it_was():
         graph.reference({x: image, w: image})
     with pytest.raises(TypeError, match="w cannot be read"):
         graph.reference({x: image, w: [1, 2]})
+    freed = filters.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="w has no memory"):
+        graph.reference({x: image, w: freed})
     with pytest.raises(ValueError, match="bias has the strides"):
         graph.tensor_like(torch.ones(1).expand(4, 4), name="bias")
     with pytest.raises(ValueError, match="another graph"):

@@ -6,6 +6,7 @@ import torch
 from cudnn_samples.torch.attention import Attention
 from cudnn_samples.torch.convolution import Convolution
 from cudnn_samples.torch.hooks import Invocation
+from cudnn_samples.torch.protecting import _without_cudnn
 
 PROTECT = "import cudnn_samples.torch\ncudnn_samples.torch.protect()\n"
 BOTH_FAULTS = """
@@ -78,3 +79,14 @@ def test_the_audit_finds_both_faults_and_protect_mends_them(gpu, python, tmp_pat
 
     assert audited(BOTH_FAULTS) == (1, ["wgrad-long-stride", "attention-dq-nan"])
     assert audited(PROTECT + BOTH_FAULTS) == (0, [])
+
+
+def test_it_does_not_start_cuda(gpu, python):
+    assert python(PROTECT + "import torch\nassert not torch.cuda.is_initialized()").returncode == 0
+
+
+def test_a_rerouted_convolution_keeps_the_layout_that_cudnn_gives():
+    x = torch.randn(1, 6, 5, 5).to(memory_format=torch.channels_last)
+    args = (x, torch.randn(6, 2, 1, 1), None, [1], [0], [1], False, [0], 3)
+    y = _without_cudnn(Invocation("convolution", args, {}), lambda: x.contiguous())
+    assert y.stride() == x.stride() and torch.backends.cudnn.enabled

@@ -8,10 +8,21 @@ import torch
 from torch import Tensor
 
 from .._native import Graph
-from .problem import SHORT_NAMES, Piece, Problem, Uncheckable, blocks, noise_of_sums, roundoff
+from .problem import (
+    SHORT_NAMES,
+    Inconclusive,
+    Piece,
+    Problem,
+    Uncheckable,
+    blocks,
+    noise_of_sums,
+    roundoff,
+)
 
 KERNELS = ["cudnn_attention", "flash_attention", "efficient_attention", "flash_attention_for_cpu"]
 OPS = [f"_scaled_dot_product_{name}{end}" for name in KERNELS for end in ("", "_backward")]
+# Past this relative noise a row's scores have drowned, as under a mask of the type's least number.
+DROWNED = 0.25
 GRADIENTS = ["query gradient", "key gradient", "value gradient"]
 
 
@@ -109,10 +120,10 @@ class Attention(Problem):
 
     def _forward(self, got: Tensor, at: tuple[slice, ...], k: Tensor, v: Tensor) -> Piece:
         _, p, noise = self._weights(at, k)
-        o = p @ v
+        # Such a row, or one that sees no key, has no one right value.
+        o, is_lost = p @ v, (noise > DROWNED) | (p.amax(-1, keepdim=True) == 0)
         noise = noise * (o.abs() + _size(p + torch.finfo(got.dtype).tiny, v).sqrt())
-        # A row that sees no key has no one right value.
-        noise.masked_fill_(p.amax(-1, keepdim=True) == 0, math.inf)
+        noise.masked_fill_(is_lost, math.inf)
         return Piece("output", got[at], o.flatten(1, 2), noise.flatten(1, 2), [3])
 
     def _backward(
@@ -128,6 +139,8 @@ class Attention(Problem):
         for at in rows:
             q, p, noise = self._weights(at, k)
             d_o, o = (it[at].double().view(*q.shape[:-1], -1) for it in (self.d_o, self.o))
+            if ((noise > DROWNED) & (p.amax(-1, keepdim=True) > 0) & (d_o != 0)).any():
+                raise Inconclusive("a row that is masked whole has a gradient")
             dp, dot = d_o @ v.mT, (d_o * o).sum(-1, keepdim=True)
             ds = p * (dp - dot) * self.scale
             # The kernel rounds both p and ds, and the difference in ds may cancel.

@@ -10,14 +10,15 @@ import torch
 
 from .._native import known_defects
 from . import attention, batch_norm, convolution, hooks
-from .judge import Inconclusive, judge
+from .judge import judge
 from .modules import running_module
-from .problem import Problem, Uncheckable
+from .problem import Inconclusive, Problem, Uncheckable
 from .protecting import is_protected
 from .report import Call, summary
 
 # cuDNN's other operators, which the report lists as not checked.
 OTHERS = [
+    "_cudnn_attention_forward",
     "_cudnn_ctc_loss",
     "_cudnn_rnn",
     "cudnn_affine_grid_generator",

@@ -10,8 +10,10 @@ from .._native import CausalKernels, CausalUpdate
 from . import causal_formulas as formulas
 
 MAX_WIDTH = 256
-# A CUDA graph may hold a kernel, so none is ever dropped.
-_kernels, _update_kernel = functools.cache(CausalKernels), functools.cache(CausalUpdate)
+_kernels = functools.lru_cache(256)(CausalKernels)
+_update_kernel = functools.cache(CausalUpdate)
+# A CUDA graph may be replayed at any time, so what it captured is never dropped.
+_captured: set[CausalKernels] = set()
 
 
 def _is_native(x: Tensor, weight: Tensor) -> bool:
@@ -53,6 +55,8 @@ def _prepare(
     dtype = x.dtype if x.dtype == weight.dtype == bias.dtype else torch.float32
     is_last, repeats = _is_channels_last(x), torch.are_deterministic_algorithms_enabled()
     kernels = _kernels(_place(x), (*x.shape, weight.shape[1]), dtype, is_last, silu, repeats)
+    if torch.cuda.is_current_stream_capturing():
+        _captured.add(kernels)
     return kernels, [
         _laid_out(x, x, dtype),
         _aligned(weight.T if is_last else weight, dtype),

@@ -51,6 +51,8 @@ class Convolution(Problem):
             sizes = [(n + 2 * pad - reach) // stride + 1 for n, stride, pad, reach, _ in each]
             self.y_shape = [data.shape[0], self.weight.shape[0], *sizes]
         self.layer = (data.shape, self.weight.shape, *self.stride, *self.pad, *self.dilation)
+        # A traced model has this setting built in.
+        self.allows_tf32 = named.get("allow_tf32", False)
         wanted = named.get("output_mask")
         self.results = list(itertools.compress(GRADIENTS, wanted)) if wanted else ["output"]
 
@@ -71,10 +73,13 @@ class Convolution(Problem):
         graph, name, w_shape = Graph(), self.pass_of(result), self.weight.shape
         if name == "sum":
             return []
+        # A transposed convolution's output padding can make room for more of y than there is.
+        axes = zip(self.x_shape[2:], self.pad, self.reach, self.stride, strict=True)
+        y_shape = self.y_shape[:2] + [(n + 2 * pad - r) // s + 1 for n, pad, r, s in axes]
         first, second, *shape = {
             "fprop": [self.x_shape, w_shape],
-            "dgrad": [self.y_shape, w_shape, self.x_shape],
-            "wgrad": [self.x_shape, self.y_shape, w_shape],
+            "dgrad": [y_shape, w_shape, self.x_shape],
+            "wgrad": [self.x_shape, y_shape, w_shape],
         }[name]
         operands = [graph.tensor(dims, self.weight.dtype) for dims in (first, second)]
         add = getattr(graph, f"conv_{name}")
@@ -107,7 +112,11 @@ class Convolution(Problem):
             roundings = min(max(terms**0.5 / 4, roundings), 24)
         if w.itemsize > 2:
             roundings = 32768 if w.shape[2:] == (5, 5) else 1024
-        return roundings * roundoff(w.dtype) + noise_of_sums(w, terms) + _narrowing(w)
+        return (
+            roundings * roundoff(w.dtype)
+            + noise_of_sums(w, terms)
+            + _narrowing(w, self.allows_tf32)
+        )
 
     def _blocks(self, shape: list[int], limit: int) -> Iterator[tuple[slice, slice]]:
         largest = max(math.prod(self.x_shape[1:]), math.prod(self.y_shape[1:]))
@@ -198,11 +207,11 @@ def _cut(tensor: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
     return box
 
 
-def _narrowing(like: Tensor) -> float:
+def _narrowing(like: Tensor, allows_tf32: bool) -> float:
     """What is lost where PyTorch lets f32 operands be rounded."""
     backend = torch.backends.cudnn if like.is_cuda else torch.backends.mkldnn
     settings = [getattr(getattr(backend, "conv", None), "fp32_precision", "tf32")]
-    if like.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if like.is_cuda and (allows_tf32 or torch.backends.cuda.matmul.fp32_precision == "tf32"):
         settings.append("tf32")
     losses = {"tf32": 1.5e-3, "bf16": 1.2e-2}
     return max(losses.get(it, 0) for it in settings) if like.dtype == torch.float32 else 0

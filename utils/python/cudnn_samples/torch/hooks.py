@@ -31,12 +31,18 @@ class Invocation:
 
     def signature(self) -> Hashable:
         """All but the tensors' values."""
-        return (self.op, *map(_describe, self.args), *map(_describe, self.kwargs.values()))
+        # A batch norm's momentum may change at every step, and chooses no kernel.
+        args = self.args[:6] + self.args[7:] if self.op.endswith(("_norm", "_legit")) else self.args
+        return (self.op, *map(_describe, args), *map(_describe, self.kwargs.values()))
 
 
 def _describe(value: object) -> Hashable:
     if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype, value.device
+        return (
+            (None if value.is_nested else (value.shape, value.stride())),
+            value.dtype,
+            value.device,
+        )
     return tuple(map(_describe, value)) if isinstance(value, list) else value
 
 
@@ -53,7 +59,8 @@ def _kernel(op: str) -> Callable[..., Any]:
     def kernel(keys: torch.DispatchKeySet, *args: torch.Tensor, **kwargs: object) -> object:
         run = functools.partial(redispatch, keys & BELOW, *args, **kwargs)
         # One operator may call another, and tracing calls them on tensors with no values.
-        if getattr(_thread, "is_inside", False) or args[0].is_meta or args[0].is_mkldnn:
+        has_values = args[0] is not None and not args[0].is_meta and not args[0].is_mkldnn
+        if getattr(_thread, "is_inside", False) or not has_values:
             return run()
         invocation = Invocation(op, args, kwargs)
         for hook in _hooks[op]:

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .problem import Piece, Problem, Uncheckable
+from .problem import Inconclusive, Piece, Problem, Uncheckable
 
 # One element may be off by this many times its noise. A whole result may be off by its noise.
 ELEMENT_FACTOR = 4
-
-
-class Inconclusive(Uncheckable):
-    """These values prove nothing, and a later call's may."""
+# A call passes only if this much of each result was compared.
+LEAST_SHARE = 0.25
 
 
 @dataclass
@@ -35,9 +33,11 @@ def _slice_limit(device: torch.device) -> int:
 
 
 def _measure(piece: Piece) -> Tensor:
-    """The squared sizes of the error, the reference and the noise, and the worst excess."""
+    """The squared sizes of the error, the reference and the noise; then the share of elements
+    that are compared, the number whose terms are not zero, and the worst one's excess."""
     limits = torch.finfo(piece.got.dtype)
-    noise = piece.noise + limits.tiny * limits.eps * 8
+    underflow = limits.tiny * limits.eps * 8
+    noise = piece.noise + underflow
     widest = noise.amax(list(piece.spread), keepdim=True) if piece.spread else noise
     # What could overflow is not compared, since a loss scaler brings that about on purpose.
     # A partial sum may be a few times as large as the whole.
@@ -45,7 +45,10 @@ def _measure(piece: Piece) -> Tensor:
     error = (piece.got - piece.expected).abs_()
     parts = [part.where(is_compared, 0) for part in (error, piece.expected, noise)]
     worst = (parts[0] / widest).max() / ELEMENT_FACTOR
-    return torch.stack([*(torch.linalg.vector_norm(part).square() for part in parts), worst])
+    counts = [is_compared.double().mean(), (parts[2] > 1.1 * underflow).sum()]
+    return torch.stack(
+        [*(torch.linalg.vector_norm(part).square() for part in parts), *counts, worst]
+    )
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -63,16 +66,18 @@ def judge(problem: Problem, results: Sequence[Any]) -> Finding:
     measures: dict[str, list[Tensor]] = {}
     for piece in problem.pieces(results, _slice_limit(problem.inputs[0].device)):
         measures.setdefault(piece.result, []).append(_measure(piece))
-    findings, is_telling = [], False
+    findings, doubt = [], None if measures else "it has no results"
     for result, rows in measures.items():
         table = torch.stack(rows).cpu()
-        error, size, noise, _ = table.sum(0).sqrt().tolist()
+        error, size, noise = table[:, :3].sum(0).sqrt().tolist()
         if not math.isfinite(error):
             return Finding(result, math.inf, math.inf)
-        excess = max(error / noise if noise else 0, table[:, 3].max().item())
+        excess = max(error / noise if noise else 0, table[:, 5].max().item())
         findings.append(Finding(result, error / max(size, noise) if noise else 0, excess))
-        is_telling |= size > noise
-    worst = max(findings, key=lambda finding: finding.excess, default=None)
-    if worst is None or (worst.excess <= 1 and not is_telling):
-        raise Inconclusive("its results were zero, or out of their type's range")
-    return worst
+        if table[:, 3].mean() < LEAST_SHARE:
+            doubt = f"most of its {result} could overflow, or is not defined"
+        elif not table[:, 4].any():
+            doubt = f"its {result} had only zeros to add"
+    if doubt and all(finding.excess <= 1 for finding in findings):
+        raise Inconclusive(doubt)
+    return max(findings, key=lambda finding: finding.excess)

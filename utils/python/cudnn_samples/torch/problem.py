@@ -22,6 +22,10 @@ class Uncheckable(Exception):
     """A call has no reference, for the reason given."""
 
 
+class Inconclusive(Uncheckable):
+    """These values prove nothing, and a later call's may."""
+
+
 @dataclass
 class Piece:
     """A slice of one result, beside its reference."""
@@ -61,11 +65,16 @@ class Problem(ABC):
 
     def defects(self, results: Sequence[str]) -> list[str]:
         """The known defects whose conditions it meets, with this PyTorch's cuDNN."""
-        version = torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None
+        version = cudnn_version()
         if not version or self.inputs[0].dtype not in SHORT_NAMES or not self.inputs[0].numel():
             return []
         graphs = (graph for result in results for graph in self.graphs(result))
         return list(dict.fromkeys(id for graph in graphs for id in graph.defects(version)))
+
+
+def cudnn_version() -> int:
+    """PyTorch's public call would start CUDA, before a script has chosen its GPUs or forked."""
+    return torch._C._cudnn.getVersionInt() if torch.backends.cudnn.is_available() else 0
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -75,8 +84,9 @@ def roundoff(dtype: torch.dtype) -> float:
 def noise_of_sums(like: Tensor, terms: int, tensor_cores: bool = True) -> float:
     """That of adding so many terms in f32, or in f64 for f64."""
     unit = roundoff(torch.promote_types(like.dtype, torch.float32))
-    truncation = min(unit * terms / 16, 1 / 64) if like.is_cuda and tensor_cores else 0
-    return unit * (8 + 2 * terms**0.5) + truncation
+    # Tensor cores truncate, and a CPU adds in one long row, so their errors may all point one way.
+    drift = unit * terms * (tensor_cores / 16 if like.is_cuda else 1 / 4)
+    return unit * (8 + 2 * terms**0.5) + min(drift, 1 / 64)
 
 
 def blocks(outer: int, inner: int, each: int, limit: int) -> Iterator[tuple[slice, slice]]:

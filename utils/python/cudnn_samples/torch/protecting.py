@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch._prims_common import suggest_memory_format
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
 
 from .._native import known_defects
 from . import convolution, hooks
 from .attention import Attention
+from .problem import cudnn_version
 
 ERRATA = "CUDNN_ERRATA_JSON_FILE"
 # A rule holds for every shape, so only an engine that few layers need is blocked.
@@ -33,9 +35,7 @@ def is_protected() -> bool:
 
 
 def _sightings() -> list[tuple[int, int, list[int]]]:
-    return [
-        it for it in known_defects()[BLOCKED]["seen"] if it[0] == torch.backends.cudnn.version()
-    ]
+    return [it for it in known_defects()[BLOCKED]["seen"] if it[0] == cudnn_version()]
 
 
 def _name_errata() -> None:
@@ -73,18 +73,32 @@ def _convolve(invocation: hooks.Invocation, run: Callable[[], Any]) -> object:
         major, minor = torch.cuda.get_device_capability(first.device)
         is_blocked = any(arch == 10 * major + minor for _, arch, _ in _sightings())
         met = _met[key] = [id for id in met if id != BLOCKED or not is_blocked]
-    if not met:
-        return run()
+    return _without_cudnn(invocation, run) if met else run()
+
+
+def _without_cudnn(invocation: hooks.Invocation, run: Callable[[], Any]) -> object:
     with _switches:
         was_enabled = torch.backends.cudnn.enabled
         torch._C._set_cudnn_enabled(False)
         try:
-            if invocation.op == "_convolution":
-                # This one takes the switch as an argument.
-                return torch.ops.aten.convolution.default(*invocation.args[:9])
-            return run()
+            # That operator takes the switch as an argument.
+            is_traced = invocation.op == "_convolution"
+            results = torch.ops.aten.convolution(*invocation.args[:9]) if is_traced else run()
         finally:
             torch._C._set_cudnn_enabled(was_enabled)
+    # Compiled code counts on the layout that cuDNN would have given.
+    named = invocation.named()
+    layouts = {suggest_memory_format(named[name]) for name in ("input", "weight")}
+    layouts -= {torch.contiguous_format}
+    if not layouts or not was_enabled or named["input"].dtype == torch.float64:
+        return results
+
+    def laid_out(result: Tensor | None) -> Tensor | None:
+        if result is None or result.dim() == 1:
+            return result
+        return result.contiguous(memory_format=next(iter(layouts)))
+
+    return tuple(map(laid_out, results)) if isinstance(results, tuple) else laid_out(results)
 
 
 def _attention_defects(invocation: hooks.Invocation, trains: bool) -> list[str]:
@@ -104,8 +118,10 @@ def _attend(*args: Tensor, **kwargs: object) -> Tensor:
     is_open = any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers)
     if not is_open and not _attention_defects(hooks.Invocation(SDPA._opname, args, kwargs), trains):
         return SDPA.decompose(*args, **kwargs)
-    with _switches, sdpa_kernel(OTHER_BACKENDS):
-        return SDPA.decompose(*args, **kwargs)
+    with _switches:
+        allowed = [backend for backend in _cur_sdpa_kernel_backends() if backend in OTHER_BACKENDS]
+        with sdpa_kernel(allowed or OTHER_BACKENDS):
+            return SDPA.decompose(*args, **kwargs)
 
 
 def _refuse(invocation: hooks.Invocation, run: Callable[[], Any]) -> object:
