@@ -1,37 +1,24 @@
 //! Our causal conv1d kernels, for `cudnn_samples.torch`. It checks the tensors, and passes their addresses.
 
 use causal_kernels::{
-    Activation, Conv1d, Element, Gradients, InputGradients, Inputs, Kernels, Layout, Sizes,
-    Strided, Update,
+    Activation, B2b, B2bGradients, B2bInputs, Conv1d, Element, Gradients, InputGradients, Inputs,
+    Kernels, Layout, Sizes, Strided, Update,
 };
 use cudnn::Needs;
 use gpu::{Buffer, Gpu, Nvrtc};
+use itertools::Either::{self, Left, Right};
+use itertools::Itertools;
 use pyo3::prelude::*;
 
 use crate::devices::{self, KeepCurrent};
 use crate::dlpack::dtype_named;
 use crate::errors::{CudnnError, Raise, invalid};
 
-/// The kernels of one problem on one stream. Each tensor is given as the address of packed memory.
+/// The kernels of one problem on one stream.
 #[pyclass(module = "cudnn_samples._native", frozen)]
 pub struct CausalKernels {
     gpu: Gpu,
-    kernels: Kernels<Conv1d>,
-    /// Those of x, of the weights and of the bias.
-    elements: [u64; 3],
-    size: u64,
-}
-
-impl CausalKernels {
-    fn buffer(&self, address: u64, like: usize, size: u64) -> Buffer {
-        // SAFETY: the one caller passes tensors of these sizes, which PyTorch frees in the stream's order.
-        unsafe { Buffer::from_raw(&self.gpu, address, (self.elements[like] * size) as usize) }
-    }
-
-    fn inputs(&self, addresses: [u64; 3]) -> Inputs {
-        let [x, w, b] = [0, 1, 2].map(|at| self.buffer(addresses[at], at, self.size));
-        Inputs { x, w, b }
-    }
+    kernels: Either<Kernels<Conv1d>, Kernels<B2b>>,
 }
 
 fn tools(py: Python, [device, stream]: [usize; 2]) -> PyResult<(Gpu, Nvrtc)> {
@@ -103,6 +90,7 @@ impl CausalUpdate {
 
 #[pymethods]
 impl CausalKernels {
+    /// With a `proj_width` it is a back-to-back block, and `sizes` ends in the mixer's width.
     #[new]
     fn new(
         py: Python,
@@ -112,45 +100,46 @@ impl CausalKernels {
         channels_last: bool,
         silu: bool,
         deterministic: bool,
+        proj_width: Option<u64>,
     ) -> PyResult<Self> {
-        let (_current, (gpu, nvrtc), [batch, dim, seq_len, width]) =
-            (KeepCurrent::new(), tools(py, place)?, sizes);
-        let problem = Conv1d {
+        let (_current, (gpu, nvrtc)) = (KeepCurrent::new(), tools(py, place)?);
+        let conv = Conv1d {
             layout: if channels_last { Layout::Nwh } else { Layout::Ncw },
             ..problem(sizes, dtype, silu)?
         };
-        let kernels = Kernels::new(&gpu, &nvrtc, problem).deterministic(deterministic);
-        Ok(CausalKernels {
-            gpu,
-            kernels,
-            elements: [batch * dim * seq_len, dim * width, dim],
-            size: problem.sizes.element.bytes(),
-        })
+        let kernels = match proj_width.map(|proj_width| B2b {
+            sizes: conv.sizes,
+            proj_width,
+            mixer_width: conv.width,
+        }) {
+            None => Left(Kernels::new(&gpu, &nvrtc, conv).deterministic(deterministic)),
+            Some(block) => Right(Kernels::new(&gpu, &nvrtc, block).deterministic(deterministic)),
+        };
+        Ok(CausalKernels { gpu, kernels })
     }
 
-    fn forward(&self, inputs: [u64; 3], y: u64) -> PyResult<()> {
-        let _current = KeepCurrent::new();
-        // SAFETY: PyTorch's CUDA graph keeps the tensors that it captured, and the caller keeps these kernels for good.
-        unsafe {
-            gpu::in_any_capture(|| {
-                self.kernels.forward(&self.inputs(inputs), &self.buffer(y, 0, self.size))
-            })
-        }
-        .raise()
-    }
-
-    /// The gradients of the weights and of the bias are f32.
-    fn backward(&self, inputs: [u64; 3], dy: u64, gradients: [u64; 3]) -> PyResult<()> {
-        let (_current, dy) = (KeepCurrent::new(), self.buffer(dy, 0, self.size));
-        let [dx, dw, db] =
-            [0, 1, 2].map(|at| self.buffer(gradients[at], at, if at == 0 { self.size } else { 4 }));
-        let to = InputGradients { dx, dw, db };
-        // SAFETY: as in the forward pass.
-        unsafe {
-            gpu::in_any_capture(|| {
-                self.kernels.backward(&self.inputs(inputs), &dy, &to, Gradients::Overwrite)
-            })
-        }
-        .raise()
+    /// Queues the pass that takes so many tensors. Each is packed, and given as its address and its bytes.
+    fn launch(&self, tensors: Vec<(u64, usize)>) -> PyResult<()> {
+        // SAFETY: the one caller passes live tensors, which PyTorch frees in the stream's order.
+        let buffer = |(address, bytes)| unsafe { Buffer::from_raw(&self.gpu, address, bytes) };
+        let (_current, all) = (KeepCurrent::new(), tensors.into_iter().map(buffer).collect_vec());
+        let at = |index: usize| all[index].clone();
+        let plain = || Inputs { x: at(0), w: at(1), b: at(2) };
+        let block = || B2bInputs { x: at(0), w_proj: at(1), w_mixer: at(2), skip: at(3) };
+        let launch = || match (&self.kernels, &all[..]) {
+            (Left(kernels), [_, _, _, y]) => kernels.forward(&plain(), y),
+            (Left(kernels), [_, _, _, dy, _, _, _]) => {
+                let to = InputGradients { dx: at(4), dw: at(5), db: at(6) };
+                kernels.backward(&plain(), dy, &to, Gradients::Overwrite)
+            }
+            (Right(kernels), [_, _, _, _, y, y_gated]) => kernels.forward(&block(), y, y_gated),
+            (Right(kernels), [_, _, _, _, y, dy, _, _, _, _]) => {
+                let to = B2bGradients { dx: at(6), dw_proj: at(7), dw_mixer: at(8), dskip: at(9) };
+                kernels.backward(&block(), [y, dy], &to, Gradients::Overwrite)
+            }
+            _ => Err(gpu::Error::Invalid(format!("no pass takes {} tensors", all.len()))),
+        };
+        // SAFETY: PyTorch's CUDA graph keeps the tensors that it captured, and the caller keeps these kernels.
+        unsafe { gpu::in_any_capture(launch) }.raise()
     }
 }

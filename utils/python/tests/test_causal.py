@@ -2,7 +2,13 @@ import random
 
 import pytest
 import torch
-from cudnn_samples.torch import causal_conv1d_fn, causal_conv1d_update, causal_operators
+from cudnn_samples.torch import (
+    b2b_causal_conv1d_fn,
+    back_to_back,
+    causal_conv1d_fn,
+    causal_conv1d_update,
+    causal_operators,
+)
 from torch.nn import functional as F
 
 TYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -115,6 +121,29 @@ def test_an_update_agrees_with_one_token_at_a_time(device, seed):
     y = causal_conv1d_update(x.squeeze(2), states, weight, bias, activation, *indices)
     assert_near(y, expected.squeeze(2), dtype)
     assert_near(states, moved, dtype)
+
+
+@pytest.mark.parametrize(
+    "dtype, proj_width", [(torch.float32, 3), (torch.bfloat16, 3), (torch.float16, 33)]
+)
+def test_the_back_to_back_block_agrees_with_f64(device, dtype, proj_width):
+    shapes = [(2, 5, 3, 301), (5, 3, proj_width), (5, 20), (5,)]
+    ours = [(torch.randn(it, device=device, dtype=dtype) / 2).requires_grad_() for it in shapes]
+    x, w_proj, w_mixer, skip = theirs = wide(*ours)
+    p = [plain(x[:, :, i], w_proj[:, i], None, None)[0] for i in range(3)]
+    expected = p[0] * (plain(p[1] * p[2], w_mixer, None, None)[0] + skip[:, None] * p[1] * p[2])
+    y = b2b_causal_conv1d_fn(*ours)
+    y.backward(dy := torch.randn_like(y))
+    expected.backward(*wide(dy))
+    for got, right in [
+        (y, expected),
+        *((a.grad, b.grad) for a, b in zip(ours, theirs, strict=True)),
+    ]:
+        assert_near(got, right, dtype)
+    # Meta tensors take the kernel's own operators as far as their shapes.
+    metas = [it.detach().to("meta").requires_grad_() for it in ours]
+    gradients = torch.autograd.grad(back_to_back.forward(*metas)[1], metas, dy.to("meta"))
+    assert [it.shape for it in gradients] == shapes
 
 
 def test_the_operators_pass_opcheck_and_compile(device):

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from . import back_to_back
 from . import causal_operators as operators
+from .causal_kernels import is_native
 
 
 def _require(
@@ -111,3 +113,22 @@ def causal_conv1d_update(
             tokens, conv_state, weight, bias, is_silu, cache_seqlens, conv_state_indices
         )
     return y.squeeze(2) if x.dim() == 2 else y
+
+
+def b2b_causal_conv1d_fn(x: Tensor, w_proj: Tensor, w_mixer: Tensor, skip: Tensor) -> Tensor:
+    """Hyena's back-to-back block, from x (batch, dim, 3, length) to (batch, dim, length).
+
+    w_proj (dim, 3, width) filters x into p0, p1 and p2. With g = p1·p2, the result is
+    p0·(g filtered with w_mixer + skip·g), where w_mixer is (dim, width) and skip is (dim).
+    """
+    if x.dim() != 4 or x.shape[2] != 3 or w_proj.dim() != 3 or w_proj.shape[2] == 0:
+        raise ValueError("x must be (batch, dim, 3, length), and w_proj (dim, 3, width)")
+    _is_silu(x[:, :, 0], w_mixer, None, None)
+    _require("w_proj", w_proj, x, (x.shape[1], 3, w_proj.shape[2]), FLOATS)
+    _require("skip", skip, x, (x.shape[1],), FLOATS)
+    if is_native(x, w_mixer) and w_proj.shape[2] <= back_to_back.MAX_PROJ_WIDTH:
+        return back_to_back.forward(x, w_proj, w_mixer, skip)[1].to(x.dtype)
+    p = operators.forward(x.flatten(1, 2), w_proj.flatten(0, 1), None, None, False).view(x.shape)
+    gate = p[:, :, 1] * p[:, :, 2]
+    mixed = operators.forward(gate, w_mixer, None, None, False) + skip[:, None] * gate
+    return (mixed * p[:, :, 0]).to(x.dtype)

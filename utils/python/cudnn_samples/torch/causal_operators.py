@@ -6,22 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._native import CausalKernels, CausalUpdate
+from .._native import CausalUpdate
 from . import causal_formulas as formulas
+from .causal_kernels import common_type, is_native, launch, packed, place
 
-MAX_WIDTH = 256
-_kernels = functools.lru_cache(256)(CausalKernels)
 _update_kernel = functools.cache(CausalUpdate)
-# A CUDA graph may be replayed at any time, so what it captured is never dropped.
-_captured: set[CausalKernels] = set()
-
-
-def _is_native(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cuda and x.itemsize <= 4 and x.numel() > 0 and weight.shape[1] <= MAX_WIDTH
-
-
-def _place(x: Tensor) -> tuple[int, int]:
-    return x.device.index, torch._C._cuda_getCurrentRawStream(x.device.index)
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -42,41 +31,22 @@ def _laid_out(tensor: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
     return _empty_like(like, dtype).copy_(tensor)
 
 
-def _aligned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    tensor = tensor.to(dtype).contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
-
-
-def _prepare(
-    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
-) -> tuple[CausalKernels, list[Tensor]]:
+def _inputs(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
     """The kernels take one type, so where the weights have another, everything is f32."""
-    bias = weight.new_zeros(len(weight)) if bias is None else bias
-    dtype = x.dtype if x.dtype == weight.dtype == bias.dtype else torch.float32
-    is_last, repeats = _is_channels_last(x), torch.are_deterministic_algorithms_enabled()
-    kernels = _kernels(_place(x), (*x.shape, weight.shape[1]), dtype, is_last, silu, repeats)
-    if torch.cuda.is_current_stream_capturing():
-        _captured.add(kernels)
-    return kernels, [
-        _laid_out(x, x, dtype),
-        _aligned(weight.T if is_last else weight, dtype),
-        _aligned(bias, dtype),
-    ]
-
-
-def _addresses(tensors: list[Any]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    dtype, bias = common_type(x, weight, bias), x.new_zeros(len(weight)) if bias is None else bias
+    weight = weight.T if _is_channels_last(x) else weight
+    return [_laid_out(x, x, dtype), packed(weight, dtype), packed(bias, dtype)]
 
 
 @torch.library.custom_op("cudnn_samples::causal_conv1d", mutates_args=())
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, silu: bool
 ) -> Tensor:
-    if seq_idx is not None or not _is_native(x, weight):
+    if seq_idx is not None or not is_native(x, weight):
         return _empty_like(x).copy_(formulas.forward(x, weight, bias, seq_idx, silu))
-    kernels, inputs = _prepare(x, weight, bias, silu)
+    inputs = _inputs(x, weight, bias)
     y = _empty_like(x, inputs[0].dtype)
-    kernels.forward(_addresses(inputs), y.data_ptr())
+    launch([*inputs, y], (*x.shape, weight.shape[1]), _is_channels_last(x), silu)
     return _laid_out(y, x, x.dtype)
 
 
@@ -84,14 +54,19 @@ def forward(
 def backward(
     dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, silu: bool
 ) -> list[Tensor]:
-    if seq_idx is not None or not _is_native(x, weight):
+    if seq_idx is not None or not is_native(x, weight):
         dx, dweight, dbias = formulas.backward(dy, x, weight, bias, seq_idx, silu)
         dx = _empty_like(x).copy_(dx)
     else:
-        kernels, inputs = _prepare(x, weight, bias, silu)
+        inputs = _inputs(x, weight, bias)
         dy, dx = _laid_out(dy, x, inputs[0].dtype), _empty_like(x, inputs[0].dtype)
         dweight, dbias = (x.new_empty(it.shape, dtype=torch.float32) for it in inputs[1:])
-        kernels.backward(_addresses(inputs), dy.data_ptr(), _addresses([dx, dweight, dbias]))
+        launch(
+            [*inputs, dy, dx, dweight, dbias],
+            (*x.shape, weight.shape[1]),
+            _is_channels_last(x),
+            silu,
+        )
         dx, dweight = _laid_out(dx, x, x.dtype), dweight.T if _is_channels_last(x) else dweight
     return [
         dx,
@@ -113,18 +88,16 @@ def update(
     y = x.new_empty(x.shape)
     if not x.numel():
         return y
-    if not _is_native(x, weight) or states.dtype != x.dtype:
+    if not is_native(x, weight) or states.dtype != x.dtype:
         return y.copy_(formulas.update(x, states, weight, bias, silu, positions, slots))
-    dtype = (
-        x.dtype
-        if x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype)
-        else torch.float32
-    )
+    dtype = common_type(x, weight, bias)
     w, b = (it if it is None else it.to(dtype).contiguous() for it in (weight, bias))
     slots, positions = (it if it is None else it.int().contiguous() for it in (slots, positions))
-    kernel = _update_kernel(_place(x), *weight.shape, x.dtype, silu, dtype == torch.float32)
+    kernel = _update_kernel(place(x), *weight.shape, x.dtype, silu, dtype == torch.float32)
     strided = [(it.data_ptr(), it.shape, it.stride()) for it in (x, states)]
-    kernel.launch(strided, _addresses([w, b, y, slots, positions]))
+    kernel.launch(
+        strided, [0 if it is None else it.data_ptr() for it in (w, b, y, slots, positions)]
+    )
     return y
 
 
