@@ -17,6 +17,7 @@ pub fn answer() -> GraphBuilder {
     // The 2 is the number of axes that the filter slides along: H and W.
     // TODO: choose the padding.
     let conv = Conv::new(2).pad(&[0, 0]);
+    // Fprop is cuDNN's name for the forward convolution.
     let y = graph.conv_fprop(x, w, conv);
     graph.output("y", y);
     graph

@@ -4,8 +4,9 @@
 //! A result that is no output is virtual. It stays inside the kernel and is never written to
 //! memory, and that is where the time is saved.
 //!
-//! Task: add the bias to the convolution's result, and then apply a ReLU. The bias has one value
-//! for each channel. Its axes of size 1 are repeated to fit.
+//! Task: add the bias to the convolution's result, and then apply a ReLU. Both are pointwise, which
+//! means that they work element by element: `graph.pointwise(Pointwise::Add, &[a, b])` returns a
+//! sum. The bias has one value for each channel. Its axes of size 1 are repeated to fit.
 
 use cudnn::{Conv, DataType, Graph, GraphBuilder, Layout, Pointwise, TensorSpec};
 
@@ -22,4 +23,4 @@ pub fn answer() -> GraphBuilder {
     graph
 }
 
-// Hint: `graph.pointwise(Pointwise::Add, &[a, b])` returns the sum. The first exercise has a ReLU.
+// Hint: Give the sum a name, and pass it to a ReLU like that of the first exercise.

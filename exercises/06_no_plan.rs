@@ -2,8 +2,12 @@
 //! one engine, set up for one graph. If every engine refuses a graph, it has no plan and cannot
 //! run, though its arithmetic is right.
 //!
-//! Task: grade this file as it is, and read why the engines refuse it. Then mend it without
-//! changing what it computes.
+//! This graph ends in a swish, which is a smooth kind of ReLU. cuDNN calls the steps after a
+//! convolution its epilogue. It calls channels first NCHW, and channels last NHWC.
+//!
+//! Task: run `cudnn_learn` on this file as it is, and read why the engines refuse it. Each has its
+//! own words, so look for what they have in common. Then mend the graph without changing what it
+//! computes.
 
 use cudnn::{Conv, DataType, Graph, GraphBuilder, Layout, Pointwise, TensorSpec};
 
@@ -19,4 +23,4 @@ pub fn answer() -> GraphBuilder {
     graph
 }
 
-// Hint: The engines that fuse a swish want channels last, which cuDNN's messages call NHWC.
+// Hint: The engines that fuse a swish want `Layout::ChannelsLast`.

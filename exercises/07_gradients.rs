@@ -1,11 +1,12 @@
-//! Training needs gradients, which say how the loss changes with each number. dy is the gradient of
-//! y, and comes from the next layer.
+//! Training lowers the loss, a measure of how wrong the model is. A gradient says how the loss
+//! changes with each number of a tensor. dy is the gradient of y, and comes from the next layer.
 //!
 //! A convolution has three passes, and each computes one of its tensors from the other two. Fprop
 //! gives y from x and w. Dgrad gives dx from dy and w. Wgrad gives dw from x and dy. All three take
 //! the same padding and stride.
 //!
-//! Task: compute dw, for a layer whose filter has 3×3 taps.
+//! Task: compute dw, for a layer whose filter has 3×3 taps. The call is `graph.conv_wgrad(x, dy,
+//! conv, &sizes)`, with the filter's sizes.
 
 use cudnn::{Conv, DataType, Graph, GraphBuilder, Layout, TensorSpec};
 
@@ -21,5 +22,4 @@ pub fn answer() -> GraphBuilder {
     graph
 }
 
-// Hint: `graph.conv_wgrad(x, dy, conv, &sizes)` also needs the filter's sizes, K, C, R and S. K is
-// dy's number of channels, and C is x's.
+// Hint: The filter's sizes are K, C, R and S. K is dy's number of channels, and C is x's.

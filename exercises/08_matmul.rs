@@ -1,4 +1,6 @@
-//! A matmul multiplies matrices: (batch, M, K) by (batch, K, N) gives (batch, M, N).
+//! A matmul multiplies matrices: (batch, M, K) by (batch, K, N) gives (batch, M, N). These letters
+//! are not those of images: here K is the length of each sum. For a matrix, `ChannelsFirst` means
+//! row after row.
 //!
 //! cuDNN has no flag that transposes an operand. The sizes always come in that order, and the
 //! strides say how the matrix lies in memory.

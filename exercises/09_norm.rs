@@ -1,5 +1,6 @@
-//! A norm rescales each token's numbers to a standard size, and then multiplies them by a learned
-//! scale.
+//! A language model cuts text into tokens, which are pieces of words, and holds some numbers for
+//! each. A norm rescales each token's numbers to a standard size, and then multiplies them by a
+//! learned scale.
 //!
 //! A layer norm first subtracts their mean. An RMS norm, which Llama uses, does not. Both add a
 //! small number, eps, before they take a square root and divide by it.
@@ -16,7 +17,7 @@ pub fn answer() -> GraphBuilder {
     let x = graph.tensor("x", spec(&[8, 64, 1, 1]));
     let scale = graph.tensor("scale", spec(&[1, 64, 1, 1]));
     // TODO: choose the kind.
-    let y = graph.norm(Norm::Layer, NormInputs { x, scale, bias: None, eps: 1e-5 });
+    let y = graph.norm(Norm::Layer, NormInputs { x, scale, bias: None, eps: 1e-3 });
     graph.output("y", y);
     graph
 }

@@ -1,8 +1,10 @@
 //! Attention gives each query a weighted mean of the values v. The weights come from comparing the
-//! query with each key. All three tensors are (batch, heads, tokens, head size).
+//! query with each key. Several heads do this side by side, so all three tensors are (batch, heads,
+//! tokens, head size).
 //!
 //! A mask hides keys from a query. In a language model, a token may see itself and the tokens
-//! before it.
+//! before it. With `Mask::Causal`, query i sees the keys 0 to i. `Mask::BottomRight` counts from
+//! the end, so that the last query sees every key.
 //!
 //! Task: the model has read 32 tokens, and now takes 32 more. So there are 64 keys, and the 32
 //! queries are the last 32 tokens. Let each query see all the keys up to its own.
@@ -23,5 +25,4 @@ pub fn answer() -> GraphBuilder {
     graph
 }
 
-// Hint: With `Mask::Causal`, query i sees the keys 0 to i. `Mask::BottomRight` counts from the end,
-// so that the last query sees every key.
+// Hint: The first query is token 32, so it must see 33 keys.

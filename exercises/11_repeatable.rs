@@ -5,7 +5,8 @@
 //! the GPU's threads finish, so the last bits differ from run to run.
 //!
 //! Task: this function is called for each config of a weight gradient. Return true only for those
-//! whose results repeat exactly.
+//! whose results repeat exactly. `config.notes().has(NumericalNote::…)` tests for one note. Grade
+//! the file as it is to see which note matters.
 
 use cudnn::{EngineConfig, NumericalNote};
 
@@ -14,5 +15,4 @@ pub fn answer(config: &EngineConfig) -> bool {
     true
 }
 
-// Hint: `config.notes().has(note)` tests for one note. The one to avoid is
-// `NumericalNote::NONDETERMINISTIC`.
+// Hint: Keep a config if it does not have the note `NONDETERMINISTIC`.

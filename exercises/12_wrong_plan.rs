@@ -5,7 +5,9 @@
 //! This function is called for each config of a weight gradient whose image is padded only at its
 //! end, as TensorFlow does at stride 2.
 //!
-//! Task: find the wrong plans, and return true only for the others.
+//! Task: find the wrong plans, and return true only for the others. Look that case up in
+//! docs/defects.md, and test `config.tag().engine`. Or ask the library's list, with
+//! `defects::matching(config.graph(), config.tag())`.
 
 use cudnn::{EngineConfig, defects};
 
@@ -14,5 +16,4 @@ pub fn answer(config: &EngineConfig) -> bool {
     true
 }
 
-// Hint: `defects::matching(config.graph(), config.tag())` gives `Some` with the defect that a
-// config is known to have, and otherwise `None`.
+// Hint: `defects::matching` gives `None` for a config that has no known defect.

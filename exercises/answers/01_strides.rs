@@ -5,9 +5,10 @@ pub fn answer() -> GraphBuilder {
     let strides = [240, 1, 48, 8];
 
     let mut graph = Graph::builder();
-    let spec = TensorSpec::new(DataType::F16, &sizes, Layout::ChannelsLast);
+    let spec = TensorSpec::new(DataType::F16, &sizes, Layout::ChannelsFirst);
     let x = graph.tensor("x", spec.with_strides(&strides));
     let y = graph.pointwise(Pointwise::Relu, &[x]);
+    let y = graph.with_strides(y, &strides);
     graph.output("y", y);
     graph
 }

@@ -35,8 +35,8 @@ fn as_given_every_exercise_fails_and_says_what_differs() {
         "object to the layout",
         "todo!()",
         "w[0, 1, 0] at element 64",
-        "values are wrong",
-        "values are wrong",
+        "kind Layer",
+        "see 64 of the 64 keys",
         "NONDETERMINISTIC",
         "wgrad-uneven-padding",
     ];

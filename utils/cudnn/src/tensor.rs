@@ -167,7 +167,7 @@ impl TensorSpec {
         let positive = strides.iter().all(|stride| (1..=i64::MAX as u64).contains(stride));
         require!(
             strides.len() == dims.len() && positive,
-            "{name} is {dims:?} with strides {strides:?}: each dimension needs a positive stride"
+            "{name} is {dims:?} with strides {strides:?}: there must be one positive stride for each dimension"
         );
         require!(
             alignment.is_power_of_two() && (self.dtype.bytes()..=4096).contains(alignment),

@@ -72,14 +72,13 @@ impl Compiler {
                 .arg(library.with_file_name(""));
         }
         let compiled = rustc.current_dir(&self.root).output().context("starting rustc")?;
+        let complaint = String::from_utf8_lossy(&compiled.stderr);
+        if complaint.contains(&*main.to_string_lossy()) {
+            let lost = "The file needs its `pub fn answer`, with the arguments and result that it came with.";
+            return Ok((1, format!("{lost}\n`git restore` on the file starts it again.\n")));
+        }
         if !compiled.status.success() {
-            return Ok((
-                1,
-                format!(
-                    "{}\nThe file does not compile.",
-                    String::from_utf8_lossy(&compiled.stderr)
-                ),
-            ));
+            return Ok((1, format!("{complaint}\nThe file does not compile.")));
         }
         let graded = Command::new("timeout")
             .args(["--foreground", SECONDS])

@@ -116,7 +116,9 @@ fn learn() -> Result<u8> {
         return Ok(0);
     };
     let (file, name) = (checkout.file("exercises", index), ALL[index].name);
-    let source = files::read_text(&file)?;
+    let source = files::read_text(&file).map_err(|error| {
+        Invalid(format!("{error}. `git restore exercises/{name}.rs` brings it back"))
+    })?;
     say!("{name}: {}\n", ALL[index].title);
     let (code, text) = Compiler::new(&checkout.0)?.grade(index, &file)?;
     say!("{text}");

@@ -43,7 +43,8 @@ impl Operation for Pointwise {
     }
 
     fn infer(&self, inputs: &[&TensorInfo]) -> Result<Vec<Inferred>> {
-        require!(inputs.len() == self.operands(), "{self:?} takes {} operands", self.operands());
+        let (count, plural) = (self.operands(), if self.operands() == 1 { "" } else { "s" });
+        require!(inputs.len() == count, "{self:?} takes {count} operand{plural}");
         require!(self.constants().iter().all(|c| c.is_finite()), "{self:?} is not finite");
         let mut dims = inputs[0].spec.dims().to_vec();
         for other in inputs.iter().map(|input| input.spec.dims()) {

@@ -1,6 +1,6 @@
 //! Grading a graph: its tensors, then its values, and then whether cuDNN has a plan for it.
 
-use cudnn::{GraphBuilder, Heuristic, PlanFilter, TensorInfo, TensorRole};
+use cudnn::{GraphBuilder, Heuristic, Mask, Op, PlanFilter, Step, TensorInfo, TensorRole};
 use itertools::Itertools;
 use verify::{Checker, Computation, Hints, Source, Trial};
 
@@ -18,6 +18,29 @@ fn in_memory(graph: &GraphBuilder) -> impl Iterator<Item = &TensorInfo> {
     graph.tensors().iter().filter(|it| matches!(it.role, TensorRole::Input | TensorRole::Output))
 }
 
+/// An operation, with the settings that an exercise may get wrong.
+fn describe(Step { op, inputs, .. }: &Step) -> String {
+    let tokens = |at: usize| inputs[at].as_ref().map_or(0, |tensor| tensor.spec.dims()[2]);
+    match op {
+        Op::Convolution { pad, stride, dilation, .. } => format!(
+            "{op} with the padding {pad:?}, the stride {stride:?} and the dilation {dilation:?}"
+        ),
+        Op::Attention(options) => {
+            let seen = match options.mask {
+                Mask::None => tokens(1),
+                Mask::Causal => 1,
+                Mask::BottomRight => (tokens(1) + 1).saturating_sub(tokens(0)),
+            };
+            format!(
+                "attention, whose mask lets the first query see {seen} of the {} keys",
+                tokens(1)
+            )
+        }
+        Op::Norm(kind) => format!("a norm of the kind {kind:?}"),
+        _ => op.to_string(),
+    }
+}
+
 fn compare_tensors(
     answer: &GraphBuilder,
     model: &GraphBuilder,
@@ -31,12 +54,15 @@ fn compare_tensors(
     });
     expect!(ours == theirs, "Your graph has {ours}. The task needs {theirs}.");
     let [ours, theirs] = [answer, model].map(|graph| in_memory(graph).sorted_by_key(|it| &it.name));
-    for (ours, TensorInfo { name, spec: right, .. }) in
+    for (ours, TensorInfo { name, role, spec: right, .. }) in
         ours.zip(theirs).sorted_by_key(|(_, it)| it.uid)
     {
         let ours = &ours.spec;
         let [is, needs] =
             [ours, right].map(|it| format!("{} in {}", it.dims().iter().join("×"), it.dtype()));
+        // An input's sizes may be the answer, so they are not given away.
+        let is_input = *role == TensorRole::Input && ours.dtype() == right.dtype();
+        expect!(is == needs || !is_input, "Your {name} is {is}, and the task needs other sizes.");
         expect!(is == needs, "Your {name} is {is}, and the task needs {needs}.");
         let axes = (0..right.dims().len()).sorted_by_key(|&axis| right.strides()[axis]);
         for axis in axes.filter(|&axis| strided == Some(name) && right.dims()[axis] > 1) {
@@ -61,18 +87,18 @@ fn compare_values(answer: &GraphBuilder, model: &GraphBuilder) -> Result<(), Fai
     {
         let (ours, right) = (ours.expected(name)?, right.expected(name)?);
         let is_right =
-            |at: &usize| (ours[*at] - right[*at]).abs() <= 1e-4 * (1.0 + right[*at].abs());
+            |at: &usize| (ours[*at] - right[*at]).abs() <= 1e-6 * (1.0 + right[*at].abs());
         let wrong = (0..right.len()).filter(|at| !is_right(at)).collect_vec();
         let Some(&first) = wrong.first() else { continue };
         let mut indices = spec.dims().iter().map(|&size| 0..size).multi_cartesian_product();
         return Err(Failure::Wrong(format!(
-            "{name} has the right sizes, but on random inputs {} of its {} values are wrong. {name}{:?} is {:.4}, and should be {:.4}.\nYour operations are: {}.",
+            "{name} has the right sizes, but on random inputs {} of its {} values are wrong. {name}{:?} is {:.4}, and should be {:.4}.\nYour graph has: {}.",
             wrong.len(),
             right.len(),
             indices.nth(first).unwrap_or_default(),
             ours[first],
             right[first],
-            answer.steps()?.iter().map(|step| &step.op).join(", "),
+            answer.steps()?.iter().map(describe).join("; "),
         )));
     }
     Ok(())
@@ -83,6 +109,9 @@ pub fn grade(
     model: &GraphBuilder,
     strided: Option<&str>,
 ) -> Result<String, Failure> {
+    answer.mistake().cloned().map_or(Ok(()), Err)?;
+    let has_output = in_memory(answer).any(|tensor| tensor.role == TensorRole::Output);
+    expect!(has_output, "Your graph has no output. `graph.output(\"name\", result)` makes one.");
     answer.validate()?;
     compare_tensors(answer, model, strided)?;
     compare_values(answer, model)?;
@@ -93,7 +122,10 @@ pub fn grade(
     let plan = candidates
         .first_accepted()
         .ok_or_else(|| Failure::Wrong(format!("But {}", candidates.why_none(&graph))))?;
-    Ok(format!("For an H100, cuDNN would run it as the plan {}.", plan.tag))
+    Ok(format!(
+        "cuDNN could run it on an H100, with the kernels of its engine {}.",
+        plan.tag.engine
+    ))
 }
 
 #[cfg(test)]

@@ -7,14 +7,18 @@ use crate::{Failure, h100};
 
 type Keep = fn(&EngineConfig) -> bool;
 
-fn describe(config: &EngineConfig) -> String {
+fn describe(config: &EngineConfig, by_defect: bool) -> String {
     let notes = config.notes().names();
-    let notes = if notes.is_empty() { "none".into() } else { notes.join(", ") };
-    let defect = defects::matching(config.graph(), config.tag()).map(|found| found.defect.id);
-    format!("  {}\n    notes: {notes}; known defect: {}", config.tag(), defect.unwrap_or("none"))
+    let about = match defects::matching(config.graph(), config.tag()).filter(|_| by_defect) {
+        Some(found) => format!("has the defect {}", found.defect.id),
+        None if by_defect => "has no known defect".into(),
+        None if notes.is_empty() => "has no notes".into(),
+        None => format!("has the notes {}", notes.join(", ")),
+    };
+    format!("  {}, of engine {}, {about}", config.tag(), config.tag().engine)
 }
 
-pub fn grade(answer: Keep, model: Keep) -> Result<String, Failure> {
+pub fn grade(answer: Keep, model: Keep, by_defect: bool) -> Result<String, Failure> {
     let spec = |sizes: &[u64]| TensorSpec::new(DataType::F32, sizes, Layout::ChannelsFirst);
     let mut graph = Graph::builder();
     let x = graph.tensor("x", spec(&[8, 32, 56, 56]));
@@ -28,7 +32,7 @@ pub fn grade(answer: Keep, model: Keep) -> Result<String, Failure> {
         [(true, "You keep these, which must go"), (false, "You drop these, which are fine")]
     {
         let wrong = configs.iter().filter(|it| answer(it) == is_kept && model(it) != is_kept);
-        let wrong = wrong.take(3).map(describe).join("\n");
+        let wrong = wrong.map(|config| describe(config, by_defect)).join("\n");
         if !wrong.is_empty() {
             return Err(Failure::Wrong(format!(
                 "cuDNN lists {} configs. {mistake}:\n{wrong}",

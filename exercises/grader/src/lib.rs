@@ -26,7 +26,7 @@ pub struct Exercise {
 macro_rules! exercises {
     ($($module:ident, $name:literal, $kind:ident, $strided:expr, $title:literal;)*) => {
         $(mod $module {
-            include!(concat!("../answers/", $name, ".rs"));
+            include!(concat!("../../answers/", $name, ".rs"));
         })*
 
         /// In the order in which they are done.
@@ -61,7 +61,7 @@ enum Failure {
 
 impl From<cudnn::Error> for Failure {
     fn from(error: cudnn::Error) -> Failure {
-        Failure::Wrong(format!("The graph has a mistake: {error}"))
+        Failure::Wrong(format!("The graph is not finished, or has a mistake: {error}."))
     }
 }
 
@@ -77,7 +77,9 @@ pub fn grade(index: usize, answer: Answer) -> ExitCode {
         (Answer::Graph(answer), Answer::Graph(model)) => {
             graphs::grade(&answer(), &model(), ALL[index].strided)
         }
-        (Answer::Keep(answer), Answer::Keep(model)) => configs::grade(answer, model),
+        (Answer::Keep(answer), Answer::Keep(model)) => {
+            configs::grade(answer, model, ALL[index].name.ends_with("wrong_plan"))
+        }
         _ => Err(Failure::Wrong("That answers another exercise.".into())),
     };
     let (code, text) = match verdict {
