@@ -63,7 +63,7 @@ fn loose_ends_are_refused() {
 
     let (mut graph, _) = start();
     graph.pointwise(Pointwise::Relu, &[]);
-    assert!(message(&graph).contains("takes 1 operands"));
+    assert!(message(&graph).contains("takes 1 operand"));
 }
 
 #[test]
