@@ -32,7 +32,8 @@ impl Filter {
         allow_defects: bool,
         errata: Option<PathBuf>,
     ) -> PyResult<Filter> {
-        let choices: [(bool, fn(PlanFilter) -> PlanFilter); 4] = [
+        type Change = fn(PlanFilter) -> PlanFilter;
+        let choices: [(bool, Change); 4] = [
             (deterministic, |filter| filter.without(NumericalNote::NONDETERMINISTIC)),
             (!tf32, PlanFilter::without_tf32),
             (avoid_compiling, PlanFilter::avoid_compiling),
