@@ -64,7 +64,7 @@ fn a_lesson_draws_its_graph_with_what_is_virtual() {
             .status
             .code()
     };
-    assert_eq!([draw("graph.svg"), draw("missing/graph.svg")], [Some(0), Some(2)]);
+    assert_eq!([draw("graph.svg"), draw("graph.svg/inside.svg")], [Some(0), Some(2)]);
     let picture = sandbox.read("graph.svg");
     assert_eq!(
         ["input", "virtual", "output"]
