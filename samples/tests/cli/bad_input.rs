@@ -101,19 +101,13 @@ fn a_small_file_that_stands_for_gigabytes_is_refused_under_a_memory_limit() {
     sandbox.write("hosts.txt", format!("{}[1-199000]", "n".repeat(4000)));
     let limited = |line: &str| Run::of(&mut sandbox.shell("ulimit -v 700000;", line)).is("invalid");
     limited("cudnn_fleet reports --hosts hosts.txt").because("longer than");
-    for (start, unit) in [
-        ("", "\0"),
-        ("", "a line of a log that says nothing about any problem\n"),
-        (r#"{"traceEvents": [{"name": ""#, "a"),
-    ] {
+    for (start, unit) in [("", "\0"), ("", "line\n"), (r#"{"traceEvents": [{"name": ""#, "a")] {
         let packed = |text: &str| {
             let mut packer = GzEncoder::new(Vec::new(), Compression::best());
             packer.write_all(text.as_bytes()).and_then(|()| packer.finish()).unwrap()
         };
-        sandbox.write(
-            "big.gz",
-            [packed(start), packed(&unit.repeat((1 << 20) / unit.len())).repeat(4000)].concat(),
-        );
+        sandbox
+            .write("big.gz", [packed(start), packed(&unit.repeat(1 << 20)).repeat(4000)].concat());
         limited("cudnn_profile --list --problems big.gz").because("big.gz");
     }
 }

@@ -12,7 +12,7 @@ const STRETCH: u64 = 1 << 18;
 const RESERVE: u64 = 48 << 20;
 /// No trace or log packs this well. Small files are not held to it.
 const MOST_PACKED: u64 = 500;
-const SMALL: u64 = 32 << 20;
+const SMALL: u64 = 8 << 20;
 
 /// What has been read of one source.
 #[derive(Default)]
