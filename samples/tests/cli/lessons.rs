@@ -170,7 +170,7 @@ fn a_saved_config_runs_again_and_is_flagged_elsewhere() {
         lesson(&format!("--device h100 --plan {}", saved.chosen())).chosen(),
         saved.chosen()
     );
-    lesson("--device h200 --config c.json").says("it was made for a profile of NVIDIA H100");
+    lesson("--device h200 --config c.json").says("it was made for a device profile of NVIDIA H100");
 }
 
 #[test]
