@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use cudnn::Cudnn;
-use cudnn::search::cache_folder;
+use cudnn::search::{cache_folder, kernel_folder};
 use gpu::Nvrtc;
 
 use super::stop::Stop;
@@ -28,6 +28,5 @@ pub fn nvrtc(cudnn: Cudnn) -> Result<Nvrtc> {
     let Some(library) = cudnn.nvrtc() else {
         bail!(Stop::Skipped(Finding::nvrtc_missing(cudnn.build()).to_string()));
     };
-    let cache = cache_folder().map(|folder| folder.join("kernels"));
-    Ok(cache.into_iter().fold(Nvrtc::open(library)?, Nvrtc::with_cache))
+    Ok(kernel_folder().into_iter().fold(Nvrtc::open(library)?, Nvrtc::with_cache))
 }

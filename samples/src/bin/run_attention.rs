@@ -14,7 +14,6 @@ use cudnn::{
     Attention, Buffers, DataType, Dropout, Graph, GraphBuilder, Heuristic, KernelCache, Layout,
     Pointwise, TensorSpec,
 };
-use itertools::Itertools;
 
 /// Run attention's forward pass, with masks, uneven lengths, a bias and dropout.
 #[derive(Parser)]
@@ -164,13 +163,8 @@ fn with_more_lengths(args: &Args, problem: &Attend, run: &Run) -> Result<()> {
                 None => kernels.insert(KernelCache::new(&graph)?),
             };
             let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-            let built = configs
-                .iter()
-                .map(|config| run.filter().build_with(config, |config| kernels.build(config)));
-            let plans = run.verify(
-                &graph,
-                built.take_while_inclusive(|built| built.plan.is_err()).collect(),
-            )?;
+            let built = run.filter().build_first_with(&configs, |config| kernels.build(config));
+            let plans = run.verify(&graph, built)?;
             say!(
                 "kernels  length {} builds in {}",
                 longer.seq_len,

@@ -73,6 +73,7 @@ fn teach(_: &Args, problem: &Problem, run: &Run) -> Result<()> {
     if run.target(&graphs).is_none() {
         return Ok(());
     }
+    // As in lesson 1, this builds each graph, asks the heuristics, and builds the first plan.
     let plans = run.verify_chain(&graphs, 1)?;
 
     let Some(handle) = run.gpu() else { return Ok(()) };

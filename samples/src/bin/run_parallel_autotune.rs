@@ -14,7 +14,6 @@ use cudnn::{
     Buffers, Candidates, Graph, GraphBuilder, Heuristic, KernelCache, Lookup, PlanCache, Pointwise,
     Sampling, Search,
 };
-use itertools::Itertools;
 
 /// Build plans in parallel, tune, and cache by graph key and across shapes.
 #[derive(Parser)]
@@ -122,13 +121,8 @@ fn serve_changing_shapes(problem: &Problem, run: &Run) -> Result<()> {
                 None => kernels.insert(KernelCache::new(&graph)?),
             };
             let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-            let built = configs
-                .iter()
-                .map(|config| run.filter().build_with(config, |config| kernels.build(config)));
-            let plans = run.verify(
-                &graph,
-                built.take_while_inclusive(|built| built.plan.is_err()).collect(),
-            )?;
+            let built = run.filter().build_first_with(&configs, |config| kernels.build(config));
+            let plans = run.verify(&graph, built)?;
             say!("kernels  batch {batch} builds in {}", duration(plans[0].build_time()));
             Ok(())
         })?;

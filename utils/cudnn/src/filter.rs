@@ -183,7 +183,16 @@ impl PlanFilter {
 
     /// Builds configs in order until one is usable.
     pub fn build_first(&self, configs: &[EngineConfig]) -> Candidates {
-        let candidates = configs.iter().map(|config| self.build(config));
+        self.build_first_with(configs, EngineConfig::build)
+    }
+
+    /// Like [`Self::build_first`], where `build` makes each plan: through a kernel cache, say.
+    pub fn build_first_with(
+        &self,
+        configs: &[EngineConfig],
+        mut build: impl FnMut(&EngineConfig) -> crate::Result<Plan>,
+    ) -> Candidates {
+        let candidates = configs.iter().map(|config| self.build_with(config, &mut build));
         candidates.take_while_inclusive(|candidate| candidate.plan.is_err()).collect()
     }
 

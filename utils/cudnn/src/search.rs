@@ -60,6 +60,11 @@ pub fn cache_folder() -> Option<PathBuf> {
     Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("cudnn-samples"))
 }
 
+/// Where our own compiled kernels are kept, for every program that compiles them.
+pub fn kernel_folder() -> Option<PathBuf> {
+    Some(cache_folder()?.join("kernels"))
+}
+
 /// Every folder to search. It is lazy, because asking Python takes a while.
 pub fn folders() -> impl Iterator<Item = Location> {
     type List = fn() -> Vec<PathBuf>;

@@ -27,8 +27,7 @@ fn tools(py: Python, [device, stream]: [usize; 2]) -> PyResult<(Gpu, Nvrtc)> {
         cudnn.nvrtc().ok_or_else(|| CudnnError::new_err("there is no NVRTC to compile with"))?,
     )
     .raise()?;
-    let folder = cudnn::search::cache_folder().map(|folder| folder.join("kernels"));
-    Ok((gpu, folder.into_iter().fold(nvrtc, |nvrtc, folder| nvrtc.with_cache(folder))))
+    Ok((gpu, cudnn::search::kernel_folder().into_iter().fold(nvrtc, Nvrtc::with_cache)))
 }
 
 fn problem(

@@ -32,26 +32,26 @@ impl Filter {
         allow_defects: bool,
         errata: Option<PathBuf>,
     ) -> PyResult<Filter> {
-        type Change = fn(PlanFilter) -> PlanFilter;
-        let choices: [(bool, Change); 4] = [
-            (deterministic, |filter| filter.without(NumericalNote::NONDETERMINISTIC)),
-            (!tf32, PlanFilter::without_tf32),
-            (avoid_compiling, PlanFilter::avoid_compiling),
-            (allow_defects, PlanFilter::allow_defects),
-        ];
-        let filter = choices
-            .iter()
-            .filter(|choice| choice.0)
-            .fold(PlanFilter::new(), |filter, choice| choice.1(filter));
-        let filter = max_workspace.into_iter().fold(filter, PlanFilter::max_workspace);
-        Ok(Filter(
-            errata
-                .map(|path| Errata::load(&path))
-                .transpose()
-                .raise()?
-                .into_iter()
-                .fold(filter, PlanFilter::with_errata),
-        ))
+        let mut filter = PlanFilter::new();
+        if deterministic {
+            filter = filter.without(NumericalNote::NONDETERMINISTIC);
+        }
+        if !tf32 {
+            filter = filter.without_tf32();
+        }
+        if avoid_compiling {
+            filter = filter.avoid_compiling();
+        }
+        if allow_defects {
+            filter = filter.allow_defects();
+        }
+        if let Some(bytes) = max_workspace {
+            filter = filter.max_workspace(bytes);
+        }
+        if let Some(path) = errata {
+            filter = filter.with_errata(Errata::load(&path).raise()?);
+        }
+        Ok(Filter(filter))
     }
 }
 

@@ -6,7 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .problem import SHORT_NAMES, Piece, Problem, blocks, layout, listed, noise_of_sums, roundoff
+from .problem import (
+    GRADIENTS,
+    SHORT_NAMES,
+    Piece,
+    Problem,
+    blocks,
+    layout,
+    listed,
+    noise_of_sums,
+    roundoff,
+)
 
 OPS = [
     "cudnn_batch_norm",
@@ -15,7 +25,6 @@ OPS = [
     "native_batch_norm_backward",
     "_native_batch_norm_legit",
 ]
-GRADIENTS = ["input gradient", "weight gradient", "bias gradient"]
 Cut = tuple[slice, slice, slice]
 
 
@@ -55,10 +64,11 @@ class BatchNorm(Problem):
             (n, slice(None), r) for n, r in blocks(len(x), x.shape[2], x[0, :, 0].numel(), limit)
         ]
 
-        def total(terms: Callable[[Cut], Tensor], power: int = 1) -> Tensor:
-            return torch.stack(
-                [terms(at).pow(power).sum(axes, keepdim=True)[0] for at in cuts]
-            ).sum(0)
+        def summed(terms: Tensor) -> Tensor:
+            return terms.sum(axes, keepdim=True)[0]
+
+        def total(part: Callable[[Cut], Tensor]) -> Tensor:
+            return torch.stack([part(at) for at in cuts]).sum(0)
 
         if not self.is_training:
             mean, inv_std = (
@@ -70,8 +80,10 @@ class BatchNorm(Problem):
             saved = "save_var" if "save_var" in self.named else "save_invstd"
             mean, inv_std = self._channels("save_mean"), self._channels(saved)
         else:
-            mean = total(lambda at: x[at].double()) / count
-            inv_std = (total(lambda at: (x[at] - mean).square_()) / count + self.eps).rsqrt()
+            mean = total(lambda at: summed(x[at].double())) / count
+            inv_std = (
+                total(lambda at: summed((x[at] - mean).square_())) / count + self.eps
+            ).rsqrt()
         weight, offset = self._channels("weight", 1.0), mean.abs() * inv_std
         of_sums = 4 * noise_of_sums(x, count, tensor_cores=False) * (1 + offset)
         noise = 3 * roundoff(x.dtype) + of_sums
@@ -91,19 +103,18 @@ class BatchNorm(Problem):
                 yield Piece("output", _with_rows(results[0])[at], scaled.add_(bias), error)
             return
 
-        dy, sums, sizes = _with_rows(self.dy), [], []
-        for index, terms in enumerate(
-            [lambda at: normal(at).mul_(dy[at]), lambda at: dy[at].double()], 1
-        ):
-            sums.append(total(terms))
-            sizes.append(sums[-1].abs() + total(terms, power=2).sqrt())
-            if results[index] is not None:
-                yield Piece(
-                    GRADIENTS[index],
-                    results[index],
-                    sums[-1].flatten(),
-                    (noise * sizes[-1]).flatten(),
-                )
+        dy = _with_rows(self.dy)
+
+        def moments(at: Cut) -> Tensor:
+            """The sums for the weight and for the bias, and then those of their terms' squares."""
+            terms = [normal(at).mul_(dy[at]), dy[at].double()]
+            return torch.stack([summed(it) for it in terms] + [summed(it.square()) for it in terms])
+
+        sums, squares = total(moments).chunk(2)
+        sizes = sums.abs() + squares.sqrt()
+        for name, got, expected, size in zip(GRADIENTS[1:], results[1:], sums, sizes, strict=True):
+            if got is not None:
+                yield Piece(name, got, expected.flatten(), (noise * size).flatten())
         share, factor = self.is_training / count, weight * inv_std
         for at in cuts if results[0] is not None else []:
             x_hat = normal(at)

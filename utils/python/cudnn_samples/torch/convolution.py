@@ -9,10 +9,19 @@ import torch
 from torch import Tensor
 
 from .._native import Graph
-from .problem import SHORT_NAMES, Piece, Problem, blocks, layout, listed, noise_of_sums, roundoff
+from .problem import (
+    GRADIENTS,
+    SHORT_NAMES,
+    Piece,
+    Problem,
+    blocks,
+    layout,
+    listed,
+    noise_of_sums,
+    roundoff,
+)
 
 OPS = ["convolution", "_convolution", "convolution_backward"]
-GRADIENTS = ["input gradient", "weight gradient", "bias gradient"]
 
 
 def _with_size(product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .._native import Graph
 
+# Those of a layer with weights, in the order that PyTorch returns them.
+GRADIENTS = ["input gradient", "weight gradient", "bias gradient"]
 SHORT_NAMES = {
     torch.float64: "f64",
     torch.float32: "f32",

@@ -65,10 +65,8 @@ def _convolve(invocation: hooks.Invocation, run: Callable[[], Any]) -> object:
         try:
             problem = convolution.Convolution(invocation.named())
             met = problem.defects(problem.results)
-        except (
-            ValueError,
-            OverflowError,
-        ):  # PyTorch has its own words for a call that is not valid.
+        except (ValueError, OverflowError):
+            # PyTorch has its own words for a call that is not valid.
             return run()
         major, minor = torch.cuda.get_device_capability(first.device)
         is_blocked = any(arch == 10 * major + minor for _, arch, _ in _sightings())
