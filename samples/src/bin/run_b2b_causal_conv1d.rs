@@ -45,7 +45,7 @@ fn teach(args: &Args, block: &BackToBack, run: &Run) -> Result<()> {
         // No engine runs that graph, so a device profile has nothing to plan.
         return run.compute_on_host();
     } else {
-        let providers = args.flags.providers(run, calls.as_ref().err(), false)?;
+        let providers = args.flags.providers(run, calls.as_ref().err(), None)?;
         providers.into_iter().try_for_each(|provider| exercise(provider, block, run))?;
     }
     causal::print_rows(run);

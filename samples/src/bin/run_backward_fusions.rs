@@ -10,7 +10,7 @@ use clap::Parser;
 use common::lesson::{Run, Sample, require};
 use common::ops::conv::Problem;
 use cudnn::Pointwise::{Add, Mul, Relu, ReluBackward};
-use cudnn::{Buffers, DataType, Graph, GraphBuilder, Tensor, TensorSpec};
+use cudnn::{Buffers, DataType, Graph, GraphBuilder, Heuristic, Tensor, TensorSpec};
 
 /// Fuse a ReLU's gradient and a batch norm's sums onto dgrad, and a scale, bias and ReLU into wgrad.
 #[derive(Parser)]
@@ -70,11 +70,14 @@ fn teach(_: &Args, problem: &Problem, run: &Run) -> Result<()> {
     dims[1] = problem.input[1];
     let channels = problem.layout.spec(problem.dtype, &dims);
     let graphs = [data_gradient(problem, &channels), weight_gradient(problem, &channels)];
-    if run.target(&graphs).is_none() {
-        return Ok(());
+    let Some(target) = run.target(&graphs) else { return Ok(()) };
+    // The two share their inputs' names, and so their memory. Each is planned as in lesson 1.
+    let mut plans = Vec::new();
+    for graph in &graphs {
+        let graph = graph.build(target)?;
+        let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+        plans.extend(run.verify(&graph, run.filter().build_first(&configs))?);
     }
-    // As in lesson 1, this builds each graph, asks the heuristics, and builds the first plan.
-    let plans = run.verify_chain(&graphs, 1)?;
 
     let Some(handle) = run.gpu() else { return Ok(()) };
     let packs = Buffers::new(run.inputs(&plans)?).bind(&plans)?;

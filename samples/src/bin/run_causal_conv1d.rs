@@ -8,10 +8,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use causal_kernels::Kernels;
 use clap::Parser;
-use common::lesson::causal::{self, Passes, Provider, ProviderFlags, Totals};
-use common::lesson::{AnyProblem, Layout, Run, Sample, execute, nvrtc};
+use common::lesson::causal::{self, Others, Passes, Provider, ProviderFlags, Totals};
+use common::lesson::{AnyProblem, Layout, Run, Sample, execute, nvrtc, require};
 use common::ops::causal::{Causal, Chains};
-use cudnn::causal::{Calls, InputGradients, Inputs, WeightOrder};
+use cudnn::causal::{Calls, InputGradients, Inputs, MAX_WIDTH, WeightOrder};
 use cudnn::{Conv, Graph, GraphBuilder};
 
 /// Run a causal conv1d forward and backward, and check every output.
@@ -19,6 +19,7 @@ use cudnn::{Conv, Graph, GraphBuilder};
 #[command(after_help = "Examples:
   run_causal_conv1d
   run_causal_conv1d --layout nwh --width 7 --dtype bf16 --provider all
+  run_causal_conv1d --width 1024 --seq-len 4096 --provider fft
   run_causal_conv1d --bench --provider native")]
 struct Args {
     #[command(flatten)]
@@ -26,7 +27,11 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    let checked = |args: &Args, causal| Ok(args.flags.require_provider(true).map(|()| causal)?);
+    let checked = |args: &Args, causal: Causal| {
+        let fits = args.flags.provider != Provider::Native || causal.width <= MAX_WIDTH;
+        require!(fits, "--width {}: our kernels take 1 to {MAX_WIDTH}", causal.width);
+        Ok(args.flags.require_provider(true).map(|()| causal)?)
+    };
     Sample { name: env!("CARGO_CRATE_NAME"), default: "", nvidia: None }.run_on(checked, teach)
 }
 
@@ -35,7 +40,8 @@ fn teach(args: &Args, causal: &Causal, run: &Run) -> Result<()> {
     if run.target(&causal.formula()).is_none() {
         return Ok(());
     }
-    let calls = args.flags.direct_calls(run, |calls| calls.supports(&causal.conv1d()))?;
+    let conv = causal.conv1d();
+    let calls = args.flags.direct_calls(run, |calls| calls.supports(&conv))?;
     let exercise = |provider, causal: &Causal, run: &Run| match (provider, &calls) {
         (Provider::Cudnn, Ok(calls)) => direct(calls, causal, run),
         _ => native(causal, run),
@@ -43,7 +49,10 @@ fn teach(args: &Args, causal: &Causal, run: &Run) -> Result<()> {
     if args.flags.bench {
         args.flags.bench_conv1d(run, &calls, exercise)?;
     } else {
-        let providers = args.flags.providers(run, calls.as_ref().err(), true)?;
+        // For long filters cuDNN 9.26 added calls that go through a Fourier transform.
+        let fft = args.flags.direct_calls(run, |calls| calls.supports_fft(&conv))?;
+        let others = Others { width: conv.width, no_fft: fft.as_ref().err() };
+        let providers = args.flags.providers(run, calls.as_ref().err(), Some(others))?;
         // Each graph gets the first plan that its heuristics offer.
         let graphs =
             if providers.contains(&Provider::Graph) { describe(causal) } else { Vec::new() };
@@ -51,8 +60,9 @@ fn teach(args: &Args, causal: &Causal, run: &Run) -> Result<()> {
         if run.gpu().is_none() {
             return Ok(());
         }
-        providers.into_iter().try_for_each(|provider| match provider {
-            Provider::Graph => execute_graphs(&chains, causal, run),
+        providers.into_iter().try_for_each(|provider| match (provider, &fft) {
+            (Provider::Fft, Ok(calls)) => causal::through_fft(calls, causal, run),
+            (Provider::Graph, _) => execute_graphs(&chains, causal, run),
             _ => exercise(provider, causal, run),
         })?;
     }

@@ -5,28 +5,39 @@ use std::sync::Arc;
 use common::ops::attention::Attend;
 use common::ops::family::Family;
 use common::ops::problem::AnyProblem;
-use cudnn::Pointwise::{Add, Div, Exp, Mul, Neg, Sigmoid, Sub};
-use cudnn::{Binding, Buffers, DataType, Graph, GraphBuilder, PlanFilter};
+use cudnn::Pointwise::{Add, Div, Exp, Mul, Neg, Sigmoid, Sub, Tanh};
+use cudnn::{Binding, Buffers, DataType, Graph, GraphBuilder, Heuristic, PlanFilter, Tensor};
 use verify::{Computation, Hints, Tensors, Trial};
 
 use crate::on_gpu::target;
 use crate::{checker, rms};
 
-/// The backward pass, with a closure that reads its score on three paths.
-fn with_a_closure(problem: &Attend) -> GraphBuilder {
+type Closure = fn(&mut GraphBuilder, Tensor) -> Tensor;
+
+const ON_THREE_PATHS: Closure = |graph, score| {
+    let (two, negated) = (graph.constant(2.0, 4, DataType::F32), graph.pointwise(Neg, &[score]));
+    let (gate, power) = (graph.pointwise(Sigmoid, &[score]), graph.pointwise(Exp, &[negated]));
+    let (divisor, gated) =
+        (graph.pointwise(Add, &[power, two]), graph.pointwise(Mul, &[gate, score]));
+    let share = graph.pointwise(Div, &[two, divisor]);
+    graph.pointwise(Sub, &[gated, share])
+};
+
+const IN_A_CHAIN: Closure = |graph, score| {
+    let (factor, bent) = (graph.constant(3.0, 4, DataType::F32), graph.pointwise(Tanh, &[score]));
+    let (scaled, key) = (graph.pointwise(Mul, &[bent, factor]), graph.position(score, 3));
+    let distance = graph.constant(64.0, 4, DataType::F32);
+    let penalty = graph.pointwise(Div, &[key, distance]);
+    graph.pointwise(Sub, &[scaled, penalty])
+};
+
+/// The backward pass.
+fn with_a_closure(problem: &Attend, closure: Closure) -> GraphBuilder {
     let mut graph = Graph::builder();
     let [q, o, d_o, k, v] = problem.inputs(&mut graph, ["q", "o", "do", "k", "v"]);
     let (statistics, mut options) =
         (graph.tensor("stats", problem.statistics()), problem.options(&mut graph));
-    options.change = Some(graph.score_change(|graph, score| {
-        let (two, negated) =
-            (graph.constant(2.0, 4, DataType::F32), graph.pointwise(Neg, &[score]));
-        let (gate, power) = (graph.pointwise(Sigmoid, &[score]), graph.pointwise(Exp, &[negated]));
-        let (divisor, gated) =
-            (graph.pointwise(Add, &[power, two]), graph.pointwise(Mul, &[gate, score]));
-        let share = graph.pointwise(Div, &[two, divisor]);
-        graph.pointwise(Sub, &[gated, share])
-    }));
+    options.change = Some(graph.score_change(closure));
     let [dq, dk, dv] = graph.attention_backward([q, k, v], [o, statistics, d_o], &options).qkv;
     graph.output("dq", dq).output("dk", dk).output("dv", dv);
     graph
@@ -40,7 +51,7 @@ fn its_plain_operations_compute_what_its_formula_does() {
     };
     let options = ["--softcap 0.5 --bias", "--sinks --value-dim 16", "--dtype f8"];
     let graphs = options.into_iter().flat_map(|options| problem(options).graphs());
-    for graph in graphs.chain([with_a_closure(&problem("--softcap 3"))]) {
+    for graph in graphs.chain([with_a_closure(&problem("--softcap 3"), ON_THREE_PATHS)]) {
         let [whole, apart] = [vec![graph.clone()], graph.split(DataType::F64)]
             .map(|graphs| Arc::new(Computation::new(&graphs, Hints::default()).unwrap()));
         let given = checker(whole.clone()).given().unwrap().clone();
@@ -73,8 +84,7 @@ fn its_plain_operations_compute_what_its_formula_does() {
 #[test]
 fn a_change_of_the_scores_that_cannot_be_done_is_named() {
     let problem = Attend::parse("").unwrap();
-    let mistake = |change: fn(&mut GraphBuilder, cudnn::Tensor) -> cudnn::Tensor,
-                   is_foreign: bool| {
+    let mistake = |change: Closure, is_foreign: bool| {
         let mut graph = Graph::builder();
         let (qkv, mut options) =
             (problem.inputs(&mut graph, ["q", "k", "v"]), problem.options(&mut graph));
@@ -91,15 +101,21 @@ fn a_change_of_the_scores_that_cannot_be_done_is_named() {
 }
 
 #[test]
+#[ignore = "needs cuDNN"]
+fn cudnn_takes_the_gradient_of_a_closure_that_is_a_chain() {
+    let is_offered = |closure| {
+        let graph = with_a_closure(&Attend::parse("--op backward --mask causal").unwrap(), closure);
+        !graph.build(&target("h100")).unwrap().heuristics(&[Heuristic::A]).unwrap().is_empty()
+    };
+    assert_eq!([IN_A_CHAIN, ON_THREE_PATHS].map(is_offered), [true, false]);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn on_gpu_a_closure_has_the_right_gradients() {
-    let graph = with_a_closure(&Attend::parse("--op backward --mask causal").unwrap());
-    match PlanFilter::new().plan(&graph, &target("0")) {
-        Ok(plan) => assert!(
-            verify::check(&[plan]).inspect(|verdict| println!("{verdict}")).unwrap().passed()
-        ),
-        Err(refusal) => panic!("{refusal}"),
-    }
+    let graph = with_a_closure(&Attend::parse("--op backward --mask causal").unwrap(), IN_A_CHAIN);
+    let verdict = verify::check(&[PlanFilter::new().plan(&graph, &target("0")).unwrap()]).unwrap();
+    assert!(verdict.passed(), "{verdict}");
 }
 
 #[test]

@@ -33,6 +33,7 @@
 
 mod cut;
 mod pass;
+mod reverse;
 mod schedule;
 pub mod stream;
 mod tiling;
@@ -48,6 +49,7 @@ use gpu::{Buffer, Gpu, Nvrtc, Result};
 
 pub use self::cut::Machine;
 use self::pass::Pass;
+pub use self::reverse::Reverse;
 pub use self::schedule::{Direction, Schedule};
 pub use self::update::{Strided, Update};
 

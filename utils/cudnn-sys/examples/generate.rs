@@ -9,6 +9,7 @@ const FUNCTIONS: &[&str] = &[
     "cudnn(Graph|Ops|Cnn|Adv|SubquadraticOps)VersionCheck",
     "cudnn(Create|Destroy)FilterDescriptor|cudnnSetFilterNdDescriptor|cudnnReorderFilterAndBias",
     "cudnn(B2B)?CausalConv1d(Nwh)?(Forward|Backward)",
+    "cudnn(Long)?FFTCausalConv1d(Forward|Backward|GetBufferSizes)",
 ];
 
 /// Enums that cross the API only behind `void*`, so no signature pulls them in.

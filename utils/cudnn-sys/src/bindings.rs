@@ -2298,6 +2298,84 @@ pub struct Api {
         ) -> cudnnStatus_t,
         ::libloading::Error,
     >,
+    pub cudnnFFTCausalConv1dForward: Result<
+        unsafe extern "C" fn(
+            stream: cudaStream_t,
+            x: *const ::core::ffi::c_void,
+            weight: *const ::core::ffi::c_void,
+            y: *mut ::core::ffi::c_void,
+            batch: ::core::ffi::c_int,
+            dim: ::core::ffi::c_int,
+            seqLen: ::core::ffi::c_int,
+            kernelSize: ::core::ffi::c_int,
+            dataType: cudnnDataType_t,
+        ) -> cudnnStatus_t,
+        ::libloading::Error,
+    >,
+    pub cudnnFFTCausalConv1dBackward: Result<
+        unsafe extern "C" fn(
+            stream: cudaStream_t,
+            x: *const ::core::ffi::c_void,
+            weight: *const ::core::ffi::c_void,
+            dy: *const ::core::ffi::c_void,
+            dx: *mut ::core::ffi::c_void,
+            dweight: *mut ::core::ffi::c_void,
+            batch: ::core::ffi::c_int,
+            dim: ::core::ffi::c_int,
+            seqLen: ::core::ffi::c_int,
+            kernelSize: ::core::ffi::c_int,
+            dataType: cudnnDataType_t,
+        ) -> cudnnStatus_t,
+        ::libloading::Error,
+    >,
+    pub cudnnLongFFTCausalConv1dGetBufferSizes: Result<
+        unsafe extern "C" fn(
+            batch: ::core::ffi::c_int,
+            dim: ::core::ffi::c_int,
+            seqLen: ::core::ffi::c_int,
+            kernelSize: ::core::ffi::c_int,
+            dataType: cudnnDataType_t,
+            workspaceSizeInBytes: *mut usize,
+            reserveSpaceSizeInBytes: *mut usize,
+        ) -> cudnnStatus_t,
+        ::libloading::Error,
+    >,
+    pub cudnnLongFFTCausalConv1dForward: Result<
+        unsafe extern "C" fn(
+            stream: cudaStream_t,
+            x: *const ::core::ffi::c_void,
+            weight: *const ::core::ffi::c_void,
+            y: *mut ::core::ffi::c_void,
+            batch: ::core::ffi::c_int,
+            dim: ::core::ffi::c_int,
+            seqLen: ::core::ffi::c_int,
+            kernelSize: ::core::ffi::c_int,
+            dataType: cudnnDataType_t,
+            workspace: *mut ::core::ffi::c_void,
+            workspaceSizeInBytes: usize,
+            reserveSpace: *mut ::core::ffi::c_void,
+            reserveSpaceSizeInBytes: usize,
+        ) -> cudnnStatus_t,
+        ::libloading::Error,
+    >,
+    pub cudnnLongFFTCausalConv1dBackward: Result<
+        unsafe extern "C" fn(
+            stream: cudaStream_t,
+            dy: *const ::core::ffi::c_void,
+            dx: *mut ::core::ffi::c_void,
+            dweight: *mut ::core::ffi::c_void,
+            batch: ::core::ffi::c_int,
+            dim: ::core::ffi::c_int,
+            seqLen: ::core::ffi::c_int,
+            kernelSize: ::core::ffi::c_int,
+            dataType: cudnnDataType_t,
+            workspace: *mut ::core::ffi::c_void,
+            workspaceSizeInBytes: usize,
+            reserveSpace: *mut ::core::ffi::c_void,
+            reserveSpaceSizeInBytes: usize,
+        ) -> cudnnStatus_t,
+        ::libloading::Error,
+    >,
 }
 impl Api {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -2405,6 +2483,26 @@ impl Api {
             __library.get(b"cudnnB2BCausalConv1dBackward\0")
         }
             .map(|sym| *sym);
+        let cudnnFFTCausalConv1dForward = unsafe {
+            __library.get(b"cudnnFFTCausalConv1dForward\0")
+        }
+            .map(|sym| *sym);
+        let cudnnFFTCausalConv1dBackward = unsafe {
+            __library.get(b"cudnnFFTCausalConv1dBackward\0")
+        }
+            .map(|sym| *sym);
+        let cudnnLongFFTCausalConv1dGetBufferSizes = unsafe {
+            __library.get(b"cudnnLongFFTCausalConv1dGetBufferSizes\0")
+        }
+            .map(|sym| *sym);
+        let cudnnLongFFTCausalConv1dForward = unsafe {
+            __library.get(b"cudnnLongFFTCausalConv1dForward\0")
+        }
+            .map(|sym| *sym);
+        let cudnnLongFFTCausalConv1dBackward = unsafe {
+            __library.get(b"cudnnLongFFTCausalConv1dBackward\0")
+        }
+            .map(|sym| *sym);
         Ok(Api {
             __library,
             cudnnGetVersion,
@@ -2436,6 +2534,11 @@ impl Api {
             cudnnCausalConv1dNwhBackward,
             cudnnB2BCausalConv1dForward,
             cudnnB2BCausalConv1dBackward,
+            cudnnFFTCausalConv1dForward,
+            cudnnFFTCausalConv1dBackward,
+            cudnnLongFFTCausalConv1dGetBufferSizes,
+            cudnnLongFFTCausalConv1dForward,
+            cudnnLongFFTCausalConv1dBackward,
         })
     }
     pub unsafe fn cudnnGetVersion(&self) -> usize {
@@ -2950,6 +3053,167 @@ impl Api {
                 kernelSizeMixer,
                 dataType,
                 dwDataType,
+            )
+        }
+    }
+    pub unsafe fn cudnnFFTCausalConv1dForward(
+        &self,
+        stream: cudaStream_t,
+        x: *const ::core::ffi::c_void,
+        weight: *const ::core::ffi::c_void,
+        y: *mut ::core::ffi::c_void,
+        batch: ::core::ffi::c_int,
+        dim: ::core::ffi::c_int,
+        seqLen: ::core::ffi::c_int,
+        kernelSize: ::core::ffi::c_int,
+        dataType: cudnnDataType_t,
+    ) -> cudnnStatus_t {
+        unsafe {
+            (self
+                .cudnnFFTCausalConv1dForward
+                .as_ref()
+                .expect(
+                    "Expected function, got error.",
+                ))(stream, x, weight, y, batch, dim, seqLen, kernelSize, dataType)
+        }
+    }
+    pub unsafe fn cudnnFFTCausalConv1dBackward(
+        &self,
+        stream: cudaStream_t,
+        x: *const ::core::ffi::c_void,
+        weight: *const ::core::ffi::c_void,
+        dy: *const ::core::ffi::c_void,
+        dx: *mut ::core::ffi::c_void,
+        dweight: *mut ::core::ffi::c_void,
+        batch: ::core::ffi::c_int,
+        dim: ::core::ffi::c_int,
+        seqLen: ::core::ffi::c_int,
+        kernelSize: ::core::ffi::c_int,
+        dataType: cudnnDataType_t,
+    ) -> cudnnStatus_t {
+        unsafe {
+            (self
+                .cudnnFFTCausalConv1dBackward
+                .as_ref()
+                .expect(
+                    "Expected function, got error.",
+                ))(
+                stream,
+                x,
+                weight,
+                dy,
+                dx,
+                dweight,
+                batch,
+                dim,
+                seqLen,
+                kernelSize,
+                dataType,
+            )
+        }
+    }
+    pub unsafe fn cudnnLongFFTCausalConv1dGetBufferSizes(
+        &self,
+        batch: ::core::ffi::c_int,
+        dim: ::core::ffi::c_int,
+        seqLen: ::core::ffi::c_int,
+        kernelSize: ::core::ffi::c_int,
+        dataType: cudnnDataType_t,
+        workspaceSizeInBytes: *mut usize,
+        reserveSpaceSizeInBytes: *mut usize,
+    ) -> cudnnStatus_t {
+        unsafe {
+            (self
+                .cudnnLongFFTCausalConv1dGetBufferSizes
+                .as_ref()
+                .expect(
+                    "Expected function, got error.",
+                ))(
+                batch,
+                dim,
+                seqLen,
+                kernelSize,
+                dataType,
+                workspaceSizeInBytes,
+                reserveSpaceSizeInBytes,
+            )
+        }
+    }
+    pub unsafe fn cudnnLongFFTCausalConv1dForward(
+        &self,
+        stream: cudaStream_t,
+        x: *const ::core::ffi::c_void,
+        weight: *const ::core::ffi::c_void,
+        y: *mut ::core::ffi::c_void,
+        batch: ::core::ffi::c_int,
+        dim: ::core::ffi::c_int,
+        seqLen: ::core::ffi::c_int,
+        kernelSize: ::core::ffi::c_int,
+        dataType: cudnnDataType_t,
+        workspace: *mut ::core::ffi::c_void,
+        workspaceSizeInBytes: usize,
+        reserveSpace: *mut ::core::ffi::c_void,
+        reserveSpaceSizeInBytes: usize,
+    ) -> cudnnStatus_t {
+        unsafe {
+            (self
+                .cudnnLongFFTCausalConv1dForward
+                .as_ref()
+                .expect(
+                    "Expected function, got error.",
+                ))(
+                stream,
+                x,
+                weight,
+                y,
+                batch,
+                dim,
+                seqLen,
+                kernelSize,
+                dataType,
+                workspace,
+                workspaceSizeInBytes,
+                reserveSpace,
+                reserveSpaceSizeInBytes,
+            )
+        }
+    }
+    pub unsafe fn cudnnLongFFTCausalConv1dBackward(
+        &self,
+        stream: cudaStream_t,
+        dy: *const ::core::ffi::c_void,
+        dx: *mut ::core::ffi::c_void,
+        dweight: *mut ::core::ffi::c_void,
+        batch: ::core::ffi::c_int,
+        dim: ::core::ffi::c_int,
+        seqLen: ::core::ffi::c_int,
+        kernelSize: ::core::ffi::c_int,
+        dataType: cudnnDataType_t,
+        workspace: *mut ::core::ffi::c_void,
+        workspaceSizeInBytes: usize,
+        reserveSpace: *mut ::core::ffi::c_void,
+        reserveSpaceSizeInBytes: usize,
+    ) -> cudnnStatus_t {
+        unsafe {
+            (self
+                .cudnnLongFFTCausalConv1dBackward
+                .as_ref()
+                .expect(
+                    "Expected function, got error.",
+                ))(
+                stream,
+                dy,
+                dx,
+                dweight,
+                batch,
+                dim,
+                seqLen,
+                kernelSize,
+                dataType,
+                workspace,
+                workspaceSizeInBytes,
+                reserveSpace,
+                reserveSpaceSizeInBytes,
             )
         }
     }

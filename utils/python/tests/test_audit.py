@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from cudnn_samples.torch import audit, judge
+from cudnn_samples.torch.convolution import Convolution
 from torch import nn
 from torch.nn import functional as F
 
@@ -176,6 +177,19 @@ def test_one_result_does_not_vouch_for_another(plant, first_scale, index):
         layer.reset_parameters()
         step(layer, x)
     assert len(found.incorrect) == 1
+
+
+def test_a_transforms_rounding_where_no_samples_meet_is_no_alarm():
+    x, dy = torch.zeros(2, 2, 2, 6, 6)
+    x[0, 0, 0, 0] = x[0, 1, 4, 4] = dy[0, 0, 3, 3] = 1
+    weight = torch.ones(2, 2, 3, 3)
+    named = {"input": x, "weight": weight, "grad_output": dy, "output_mask": [False, True, False]}
+    named |= {"transposed": False, "groups": 1, "output_padding": [0]}
+    problem = Convolution(named | {"stride": [1], "padding": [1], "dilation": [1]})
+    for error, passes in [(1e-7, True), (1e-2, False)]:
+        dw = torch.nn.grad.conv2d_weight(x, weight.shape, dy, padding=1)
+        dw[0, 0] += error
+        assert (judge.judge(problem, [None, dw, None]).excess <= 1) == passes
 
 
 def test_long_sums_of_equal_terms_and_a_moving_momentum_pass():

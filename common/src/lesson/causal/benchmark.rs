@@ -144,7 +144,7 @@ impl ProviderFlags {
             run.device().handle().is_some(),
             Stop::Skipped("--bench needs a GPU".into())
         );
-        let providers = self.providers(run, calls.as_ref().err(), false)?;
+        let providers = self.providers(run, calls.as_ref().err(), None)?;
         if let Some(index) = self.bench_row {
             let row = rows
                 .get(index)

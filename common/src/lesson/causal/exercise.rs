@@ -8,7 +8,7 @@ use cudnn::VariantPack;
 use cudnn::causal::{Calls, Conv1d, Gradients, WeightOrder};
 use gpu::Buffer;
 use itertools::Itertools;
-use verify::{Job, Launch, Verdict};
+use verify::{Job, Launch, Shortcuts, Verdict};
 
 use super::provider::{Provider, while_compiling};
 use crate::ops::causal::BackToBack;
@@ -142,15 +142,21 @@ pub fn exercise(run: &Run, case: impl Into<Case>, passes: Passes) -> Result<()> 
     for (index, (direction, checked, measured)) in directions.into_iter().enumerate() {
         let first = || timed(|| checked().and_then(|()| Ok(rig.memory.gpu().synchronize()?)));
         let (result, first_call) = match provider {
-            Provider::Cudnn => while_compiling(&format!("the {direction} pass"), first),
+            Provider::Cudnn | Provider::Fft => {
+                while_compiling(&format!("the {direction} pass"), first)
+            }
             _ => first(),
         };
         result?;
 
-        let job = match packs[index] {
+        let mut job = match packs[index] {
             [] => Job::new(case.outputs[index], checked),
             packs => rig.job(packs, checked)?,
         };
+        for (_, shortcuts) in job.outputs.iter_mut().filter(|_| provider == Provider::Fft) {
+            // The sum is stored before its activation, and so is its gradient.
+            *shortcuts = Shortcuts { transform: true, roundings: 3, ..*shortcuts };
+        }
         let verdict = rig.check(&job)?;
         run.dump(&job.names())?;
         packs[index].iter().for_each(|pack| run.sheet.set_verdict(pack.plan(), &verdict, None));

@@ -1,4 +1,4 @@
-//! Choosing who computes: cuDNN's direct calls, its graphs, or our own kernels.
+//! Choosing who computes: cuDNN's direct or FFT calls, its graphs, or our own kernels.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,9 +20,10 @@ use crate::{Invalid, require, say};
 /// Who computes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Provider {
-    /// cuDNN's direct calls where they can run, and else its graphs.
+    /// cuDNN's direct calls where they can run, else its FFT calls, and else its graphs.
     Auto,
     Cudnn,
+    Fft,
     Graph,
     /// This project's own kernels.
     Native,
@@ -32,6 +33,7 @@ pub enum Provider {
 crate::spelled!(Provider {
     Auto: "auto",
     Cudnn: "cudnn",
+    Fft: "fft",
     Graph: "graph",
     Native: "native",
     All: "all"
@@ -40,7 +42,7 @@ crate::spelled!(Provider {
 #[derive(Debug, Clone, Args)]
 #[command(about = None, long_about = None)]
 pub struct ProviderFlags {
-    /// auto, cudnn (the direct calls), graph (depthwise graphs), native (our kernels), or all
+    /// auto, cudnn (the direct calls), fft (those for long filters), graph (depthwise graphs), native (our kernels), or all
     #[arg(long, default_value = "auto")]
     pub provider: Provider,
     /// Take the direct calls from this libcudnn_ext.so.9
@@ -55,6 +57,14 @@ pub struct ProviderFlags {
     /// In such a process: the file that it locks while it has the GPU
     #[arg(long, hide = true)]
     pub(super) bench_lock: Option<PathBuf>,
+}
+
+/// What decides on the providers that only a plain causal conv1d has.
+#[derive(Clone, Copy)]
+pub struct Others<'a> {
+    pub width: u64,
+    /// Why the FFT calls cannot run it.
+    pub no_fft: Option<&'a String>,
 }
 
 /// A finding if cuDNN's direct calls could not compile here.
@@ -86,8 +96,12 @@ pub(super) fn while_compiling<T>(what: &str, work: impl FnOnce() -> T) -> T {
 impl ProviderFlags {
     /// Refuses graphs where there are none to run.
     pub fn require_provider(&self, has_graph: bool) -> Result<(), Invalid> {
-        let wants_graph = self.provider == Provider::Graph;
-        require!(!wants_graph || has_graph, "--provider graph: this block has cudnn and native");
+        let (provider, wants_graph) =
+            (self.provider, [Provider::Graph, Provider::Fft].contains(&self.provider));
+        require!(
+            !wants_graph || has_graph,
+            "--provider {provider}: this block has cudnn and native"
+        );
         require!(!wants_graph || !self.bench, "--bench times the providers cudnn and native");
         Ok(())
     }
@@ -121,13 +135,16 @@ impl ProviderFlags {
         })
     }
 
-    /// The providers to run, given why the direct calls cannot, and whether graphs are on offer.
+    /// The providers to run, given why the direct calls cannot. Graphs and the FFT calls are on offer only with `others`.
     pub fn providers(
         &self,
         run: &Run,
         no_direct: Option<&String>,
-        has_graph: bool,
+        others: Option<Others>,
     ) -> Result<Vec<Provider>> {
+        let (has_graph, no_fft) = (others.is_some(), others.and_then(|others| others.no_fft));
+        let has_fft = has_graph && no_fft.is_none();
+        let is_long = others.is_some_and(|others| others.width > causal::MAX_WIDTH);
         let on_gpu = run.device().handle().is_some();
         let asked = if self.bench && self.provider == Provider::Auto {
             Provider::All
@@ -135,24 +152,32 @@ impl ProviderFlags {
             self.provider
         };
         let mut providers = match asked {
+            Provider::Auto if is_long && has_fft => vec![Provider::Fft],
             Provider::Auto if no_direct.is_some() && has_graph => vec![Provider::Graph],
             Provider::Auto => vec![Provider::Cudnn],
-            Provider::All => vec![Provider::Cudnn, Provider::Graph, Provider::Native],
+            Provider::All => {
+                vec![Provider::Cudnn, Provider::Fft, Provider::Graph, Provider::Native]
+            }
             one => vec![one],
         };
         providers.retain(|provider| match provider {
             Provider::Cudnn => no_direct.is_none(),
+            Provider::Fft => has_fft,
             Provider::Graph => has_graph,
-            _ => on_gpu,
+            _ => on_gpu && !is_long,
         });
-        let why_not = no_direct.filter(|_| !matches!(asked, Provider::Graph | Provider::Native));
+        let why_not = if asked == Provider::Fft || is_long { no_fft } else { no_direct };
+        let why_not = why_not.filter(|_| !matches!(asked, Provider::Graph | Provider::Native));
+        let why_not = why_not.or(no_direct.filter(|_| asked == Provider::Cudnn));
         let build = run.device().cudnn().build();
         let has_unfit_toolkit = on_gpu
             && build.version >= causal::FIRST_VERSION
             && causal::cuda_headers().and(missing_headers(build)).is_some();
         match (why_not, providers.is_empty()) {
             (Some(why), true) => {
-                let others = if has_graph {
+                let others = if is_long {
+                    "--provider graph does"
+                } else if has_graph {
                     "--provider graph and native do"
                 } else {
                     "--provider native does"

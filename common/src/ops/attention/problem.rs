@@ -87,7 +87,7 @@ pub struct AttentionFlags {
     /// The bias's first two or three sizes, each 1 or the full one [default: 1,H]
     #[arg(long, value_name = "B,H[,S]")]
     bias_shape: Option<Sizes>,
-    /// The bias's type: f32, f16 or bf16 [default: --dtype]
+    /// The bias's type: f32, f16 or bf16 [default: --dtype, or bf16 beside f8]
     #[arg(long, value_name = "DTYPE")]
     bias_dtype: Option<DType>,
     /// The bias is not learned, as a mask is not, and gets no gradient
@@ -207,8 +207,9 @@ impl AttentionFlags {
         value_dim.iter().try_for_each(|&size| require_sizes(&[("value-dim", size)], 4096))?;
         let cap = softcap.unwrap_or(1.0);
         require!(cap.is_normal() && cap > 0.0, "--softcap {cap} must be above 0, and finite");
-        let bias_dtype = self.bias_dtype.filter(|&own| own != dtype);
-        bias_dtype.iter().try_for_each(|&dtype| require_float(dtype, Layout::Nchw))?;
+        self.bias_dtype.iter().try_for_each(|&dtype| require_float(dtype, Layout::Nchw))?;
+        let bias_dtype =
+            Some(self.bias_dtype.unwrap_or(plain.dtype)).filter(|&own| bias && own != dtype);
         let plain = Attend { dtype, value_dim, softcap, sinks, bias_dtype, ..plain };
         window.iter().try_for_each(|&window| require_sizes(&[("window", window)], 1 << 24))?;
         require!((0.0..1.0).contains(&dropout), "--dropout {dropout}: expected 0 to under 1");

@@ -38,8 +38,11 @@ fn result(tensors: &[TensorInfo]) -> &str {
 }
 
 impl Causal {
-    /// These three convolutions among the graphs that do the rest, in the order that they first run.
-    pub fn in_running_order(&self, convolutions: [GraphBuilder; 3]) -> Vec<GraphBuilder> {
+    /// These convolutions among the graphs that do the rest, in the order that they first run.
+    pub fn in_running_order<const N: usize>(
+        &self,
+        convolutions: [GraphBuilder; N],
+    ) -> Vec<GraphBuilder> {
         let mut graphs =
             [&convolutions[..], &self.bias_and_activation(), &self.weight_gradients()].concat();
         let order = [FORWARD, BACK_THROUGH_SILU, BACKWARD].concat();

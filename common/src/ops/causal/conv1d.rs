@@ -51,7 +51,10 @@ impl Causal {
             "--activation {}: the activations are identity and silu",
             self.activation
         );
-        self.conv1d().validate().map(|()| self).map_err(|error| Invalid(error.to_string()))
+        // Only the FFT calls and graphs take more taps than our kernels.
+        let is_for_fft = self.width.is_power_of_two() && self.width <= causal::MAX_FFT_WIDTH;
+        let conv = Conv1d { width: if is_for_fft { 1 } else { self.width }, ..self.conv1d() };
+        conv.validate().map(|()| self).map_err(|error| Invalid(error.to_string()))
     }
 
     pub fn layout_name(&self) -> &'static str {

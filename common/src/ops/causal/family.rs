@@ -37,7 +37,7 @@ pub struct SequenceFlags {
 pub struct CausalFlags {
     #[command(flatten)]
     sequence: SequenceFlags,
-    /// K, from 1 to 256
+    /// K, from 1 to 256, or a larger power of two
     #[arg(long, default_value_t = 4, allow_negative_numbers = true)]
     width: u64,
     /// ncw (time last) or nwh (channels last)

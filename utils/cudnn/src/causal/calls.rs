@@ -34,7 +34,7 @@ pub enum WeightOrder {
 /// every process, and needs a CUDA toolkit's headers.
 #[derive(Clone, Copy)]
 pub struct Calls {
-    api: &'static Api,
+    pub(super) api: &'static Api,
     /// Unknown for a library that stands alone.
     version: Option<Version>,
 }
@@ -87,7 +87,7 @@ impl Calls {
 
     /// Whether this library has the call for `conv`, and can run it safely.
     pub fn supports(&self, conv: &Conv1d) -> Result<()> {
-        conv.validate()?;
+        conv.sizes.validate(&[("width", conv.width.min(MAX_WIDTH))])?;
         if conv.layout == Layout::Nwh {
             self.api.cudnnCausalConv1dNwhForward.as_ref().map_err(|_| too_old("NWH"))?;
         }
@@ -275,18 +275,20 @@ fn require_width(width: u64, widest: u64) -> Result<()> {
     if (2..=widest).contains(&width) { Ok(()) } else { Err(Error::NotSupported(message())) }
 }
 
-fn require_c_int(elements: u64) -> Result<()> {
+pub(super) fn require_c_int(elements: u64) -> Result<()> {
     let message = || {
         format!("cuDNN's call counts in C ints, and a tensor of {elements} elements overflows one")
     };
     c_int::try_from(elements).map(drop).map_err(|_| Error::NotSupported(message()))
 }
 
-fn pointers<const N: usize>(buffers: [&Buffer; N]) -> [*mut c_void; N] {
+pub(super) fn pointers<const N: usize>(buffers: [&Buffer; N]) -> [*mut c_void; N] {
     buffers.map(|buffer| buffer.address() as *mut c_void)
 }
 
-fn raw_sizes(Sizes { batch, dim, seq_len, element }: Sizes) -> ([c_int; 3], cudnnDataType_t) {
+pub(super) fn raw_sizes(
+    Sizes { batch, dim, seq_len, element }: Sizes,
+) -> ([c_int; 3], cudnnDataType_t) {
     let dtype = match element {
         Element::F32 => DataType::F32,
         Element::F16 => DataType::F16,
@@ -302,7 +304,7 @@ fn activation(conv: &Conv1d) -> RawActivation {
     }
 }
 
-fn queue(
+pub(super) fn queue(
     gpu: &Gpu,
     name: &str,
     call: impl FnOnce(cudnn_sys::cudaStream_t) -> cudnnStatus_t,
@@ -311,7 +313,7 @@ fn queue(
 }
 
 /// These calls leave no last error text. They print their own account on stderr.
-fn check(status: cudnnStatus_t, call: &str) -> Result<()> {
+pub(super) fn check(status: cudnnStatus_t, call: &str) -> Result<()> {
     tracing::trace!("{call}");
     match Status(status.0) {
         Status::SUCCESS => Ok(()),

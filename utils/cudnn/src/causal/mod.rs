@@ -14,7 +14,9 @@
 //! ```
 
 mod calls;
+mod fft;
 mod problem;
 
 pub use self::calls::*;
+pub use self::fft::{Fft, MAX_FFT_WIDTH};
 pub use self::problem::*;

@@ -67,7 +67,7 @@ impl Sizes {
         self.batch.saturating_mul(self.dim).saturating_mul(self.seq_len)
     }
 
-    fn validate(&self, widths: &[(&str, u64)]) -> Result<()> {
+    pub(super) fn validate(&self, widths: &[(&str, u64)]) -> Result<()> {
         let sizes = [("batch", self.batch), ("dim", self.dim), ("seq-len", self.seq_len)];
         let sizes = sizes.into_iter().map(|size| (size, i32::MAX as u64));
         for ((name, size), limit) in sizes.chain(widths.iter().map(|&width| (width, MAX_WIDTH))) {

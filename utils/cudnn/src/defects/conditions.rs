@@ -111,6 +111,10 @@ pub(super) fn is_unmasked(call: &Attending) -> bool {
     !call.has_lengths && call.options.mask == Mask::None
 }
 
+pub(super) fn learns_bias_after_change(Attending { options, .. }: &Attending) -> bool {
+    options.learned_bias().is_some() && (options.softcap.is_some() || options.change.is_some())
+}
+
 pub(super) fn state_full_lengths(graph: &mut GraphBuilder) {
     for call in graph.attentions.iter_mut().filter(|call| call.saved.is_some()) {
         call.states_full_lengths = call.options.lengths.is_none();

@@ -354,6 +354,19 @@ pub static KNOWN: &[Defect] = &[
         ..USUAL
     },
     Defect {
+        id: "attention-bias-gradient-capped",
+        symptom: Symptom::Wrong,
+        description: "Attention's gradient of a learned bias is wrong when a soft cap, or any other change of the scores, comes before that bias.",
+        remedy: "Mark the bias as fixed if it needs no gradient. Otherwise leave out the cap, or compute this attention in separate steps.",
+        seen: &[hopper(91900, &[6])],
+        reproducer: Some(
+            "--family attention --op backward --batch 1 --heads 2 --seq-len 16 --softcap 0.5 --bias",
+        ),
+        condition: |graph| in_backward(graph, learns_bias_after_change),
+        guard: Guard::Refusal,
+        ..USUAL
+    },
+    Defect {
         id: "attention-unaligned-strides",
         symptom: Symptom::Crash,
         description: "Attention faults on a misaligned address when a stride of q, k, v, o or a gradient is no multiple of 16 bytes. NVIDIA's frontend refuses such a graph, and reports wrong results too.",

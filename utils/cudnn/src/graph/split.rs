@@ -17,7 +17,7 @@ impl GraphBuilder {
     /// One graph for each operation, in order: the same computation with nothing fused.
     ///
     /// Virtual tensors keep their names, and get memory of type `intermediate`, unless they are
-    /// truth values or indices. An update gets memory of its own. Only fused engines know
+    /// truth values or indices, or a ReLU's gradient depends on their sign. An update gets memory of its own. Only fused engines know
     /// [`Pointwise::ScaledAdd`], so here its factors become the scalars `alpha` and `alpha2`.
     pub fn split(&self, intermediate: DataType) -> Vec<GraphBuilder> {
         let whole = self.lower(ANY_VERSION).graph;
@@ -28,10 +28,25 @@ impl GraphBuilder {
         whole.nodes.iter().map(alone).collect()
     }
 
+    /// Rounding such a term could turn the sum's sign, and with it a whole gradient.
+    fn is_summed_to_a_sign(&self, tensor: usize) -> bool {
+        let with_mode = |mode: Pointwise| {
+            let has_it = move |node: &&Node| {
+                (&*node.operation as &dyn Any).downcast_ref::<Pointwise>() == Some(&mode)
+            };
+            self.nodes.iter().filter(has_it)
+        };
+        with_mode(Pointwise::Add).filter(|sum| sum.reads().contains(&tensor)).any(|sum| {
+            with_mode(Pointwise::ReluBackward).any(|gate| gate.inputs[1] == Some(sum.outputs[0]))
+        })
+    }
+
     fn alone(&self, node: &Node, intermediate: DataType) -> GraphBuilder {
-        let in_memory = |TensorInfo { spec, role, .. }: &TensorInfo| -> TensorSpec {
+        let in_memory = |TensorInfo { spec, role, uid, .. }: &TensorInfo| -> TensorSpec {
             let is_count = matches!(spec.dtype(), DataType::Bool | DataType::I32);
-            let keeps_type = is_count || *role != TensorRole::Virtual;
+            let keeps_type = is_count
+                || *role != TensorRole::Virtual
+                || self.is_summed_to_a_sign(*uid as usize - 1);
             if keeps_type { spec.clone() } else { spec.clone().with_dtype(intermediate) }
         };
         let (mut graph, mut added) = (GraphBuilder::new(), HashMap::new());

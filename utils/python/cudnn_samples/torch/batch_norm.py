@@ -113,7 +113,8 @@ class BatchNorm(Problem):
         sums, squares = total(moments).chunk(2)
         sizes = sums.abs() + squares.sqrt()
         for name, got, expected, size in zip(GRADIENTS[1:], results[1:], sums, sizes, strict=True):
-            if got is not None:
+            # One of PyTorch's kernels gives empty tensors for a norm with no weight.
+            if got is not None and got.numel():
                 yield Piece(name, got, expected.flatten(), (noise * size).flatten())
         share, factor = self.is_training / count, weight * inv_std
         for at in cuts if results[0] is not None else []:

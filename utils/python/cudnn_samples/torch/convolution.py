@@ -188,8 +188,15 @@ class Convolution(Problem):
             sums = [_long_product(matrix, self._grouped(x[samples])) for _, samples in taps]
             return torch.stack(sums, -1).view(got.shape)
 
-        parts = self._blocks(self.y_shape, limit)
-        yield got, sum(_with_size(product, self._window(n, r), self.y[n, :, r]) for n, r in parts)
+        def with_mixing(x: Tensor, y: Tensor) -> Tensor:
+            """A transform multiplies samples that no tap pairs, and its rounding stays behind."""
+            sums, squares = _with_size(product, x, y)
+            of_x, of_y = (self._grouped(it).double().square_() for it in (x, y))
+            unpaired = of_y.sum(-1)[:, :, None] * of_x.mean(-1)[:, None]
+            return torch.stack([sums, squares.maximum(unpaired.view(*got.shape[:2], *ones))])
+
+        parts, ones = self._blocks(self.y_shape, limit), [1] * len(self.pad)
+        yield got, sum(with_mixing(self._window(n, r), self.y[n, :, r]) for n, r in parts)
 
     def _db(self, got: Tensor, limit: int) -> Iterator[tuple[Tensor, Tensor]]:
         axes = [0, *range(2, self.dy.dim())]

@@ -2,12 +2,13 @@
 //!
 //! The builder has tested that an operation's sizes fit each other, and the kernels rely on that.
 
+mod attention;
 mod view;
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use cudnn::{ConvPass, DataType, Layout, Result, TensorSpec};
+pub use attention::Attending;
+use cudnn::{ConvPass, DataType, Result, TensorSpec};
 use gpu::{Argument, Buffer, Gpu, Launch, Module, Nvrtc, Source};
 use itertools::Itertools;
 pub use view::View;
@@ -33,26 +34,6 @@ pub fn kernel_source() -> Source {
 pub struct Kernels {
     pub gpu: Gpu,
     module: Module,
-}
-
-/// What both passes of attention read.
-pub struct Attending<'a> {
-    pub qkv: [&'a View; 3],
-    pub bias: Option<&'a View>,
-    pub slopes: Option<&'a View>,
-    pub sinks: Option<&'a View>,
-    pub kept: Option<&'a View>,
-    /// The keys that each query of each sequence sees. `None` in a sequence that is empty.
-    pub seen: Vec<Option<Range<usize>>>,
-    pub scale: f64,
-    /// 0 for none.
-    pub cap: f64,
-    pub dropout: f64,
-}
-
-impl Attending<'_> {
-    /// As many channels as a warp holds.
-    pub const LARGEST_HEAD: u64 = 256;
 }
 
 impl Kernels {
@@ -94,16 +75,14 @@ impl Kernels {
         Ok(y)
     }
 
-    pub fn multiply(&self, [a, b]: [&View; 2], result: &TensorSpec) -> Result<View> {
-        let (c, rank) = (self.zeros(result)?, result.dims().len() as u64);
-        self.launch(
-            "multiply",
-            THREADS,
-            &[a, b, &c].map(Some),
-            &[rank],
-            &[result.elements().into()],
-        )?;
-        Ok(c)
+    pub fn multiply(&self, operands: [&View; 2], result: &TensorSpec) -> Result<View> {
+        let c = self.zeros(result)?;
+        self.add_product(operands, &c).map(|()| c)
+    }
+
+    /// Along the batch's axes, each of the three may have one matrix for several of another's.
+    fn add_product(&self, [a, b]: [&View; 2], c: &View) -> Result<()> {
+        self.launch("multiply", THREADS, &[a, b, c].map(Some), &[c.spec.dims().len() as u64], &[])
     }
 
     /// Adds to whichever of x, w and y the pass computes. The lists are the padding, stride and dilation.
@@ -135,53 +114,6 @@ impl Kernels {
             &rest,
             &[count.into(), slices.into()],
         )
-    }
-
-    /// Gives those that are `wanted` of o, the statistics, and with a `d_o` dq, dk, dv, dbias and dsinks.
-    /// With them comes the largest weight, or with a `d_o` the largest gradient of q·kᵀ.
-    pub fn attend(
-        &self,
-        call: &Attending,
-        d_o: Option<&View>,
-        wanted: [Option<&TensorSpec>; 7],
-    ) -> Result<(Vec<View>, f64)> {
-        let results: Vec<_> = wanted
-            .iter()
-            .map(|spec| spec.map(|spec| self.zeros(spec)).transpose())
-            .try_collect()?;
-        let [q, k, v] = call.qkv;
-        let rows = |width| {
-            self.zeros(&TensorSpec::new(
-                DataType::F64,
-                &[&q.spec.dims()[..3], &[width]].concat(),
-                Layout::ChannelsFirst,
-            ))
-        };
-        let o = results[0].clone().map_or_else(|| rows(v.spec.dims()[3]), Ok)?;
-        let statistics = results[1].clone().map_or_else(|| rows(1), Ok)?;
-        let read = [
-            Some(q),
-            Some(k),
-            Some(v),
-            call.bias,
-            call.slopes,
-            call.sinks,
-            call.kept,
-            d_o,
-            Some(&o),
-            Some(&statistics),
-        ];
-        let views = read.into_iter().chain(results[2..].iter().map(Option::as_ref)).collect_vec();
-        let seen = call.seen.iter().flat_map(|keys| {
-            keys.as_ref().map_or([u64::MAX; 2], |keys| [keys.start as u64, keys.end as u64])
-        });
-        let (seen, rest) =
-            (self.words(seen)?, [call.scale, call.cap, call.dropout].map(f64::to_bits));
-        let peak = self.words([0])?;
-        for name in ["by_query"].into_iter().chain(d_o.map(|_| "by_key")) {
-            self.launch(name, THREADS, &views, &rest, &[(&seen).into(), (&peak).into()])?;
-        }
-        Ok((results.into_iter().flatten().collect(), f64::from_bits(read_words(&peak)?[0])))
     }
 
     pub fn summarise(&self, tensor: &View, floor: f64) -> Result<Summary> {

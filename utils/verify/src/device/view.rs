@@ -1,7 +1,9 @@
 //! A tensor as the kernels are told of it.
 
+use std::ops::Range;
+
 use cudnn::DataType::*;
-use cudnn::TensorSpec;
+use cudnn::{Layout, Result, TensorSpec};
 use gpu::Buffer;
 
 const AXES: usize = 8;
@@ -31,6 +33,28 @@ impl View {
             .chain((0..AXES).map(size))
             .chain((0..AXES).map(stride))
             .collect()
+    }
+
+    /// A range of one axis.
+    pub fn part(&self, axis: usize, range: &Range<u64>) -> Result<View> {
+        let (mut dims, strides) = (self.spec.dims().to_vec(), self.spec.strides());
+        dims[axis] = range.end - range.start;
+        let start = (range.start * strides[axis] * self.spec.dtype().bytes()) as usize;
+        Ok(View {
+            buffer: self.buffer.slice(start..self.buffer.len())?,
+            ..self.with(&dims, strides)
+        })
+    }
+
+    /// With the last two of its four axes swapped.
+    pub fn transposed(&self) -> View {
+        let swapped = |list: &[u64]| [0, 1, 3, 2].map(|axis| list[axis]);
+        self.with(&swapped(self.spec.dims()), &swapped(self.spec.strides()))
+    }
+
+    fn with(&self, dims: &[u64], strides: &[u64]) -> View {
+        let spec = TensorSpec::new(self.spec.dtype(), dims, Layout::ChannelsFirst);
+        View { buffer: self.buffer.clone(), spec: spec.with_strides(strides) }
     }
 
     /// Whether a kernel that keeps to its sizes and strides stays inside its buffer.

@@ -85,6 +85,10 @@ impl GraphBuilder {
         require!((0.0..1.0).contains(&drops), "a dropout of {drops} is not from 0 to under 1");
 
         self.changes_of(options)?;
+        // cuDNN 9.19's heuristics end the process on such a bias.
+        if let Some(TensorInfo { name, spec, .. }) = options.bias.map(|bias| self.info(bias)) {
+            require!(spec.dtype().bits() > 8, "{name} is a bias, and needs 16 bits or more");
+        }
         if let Some(TensorInfo { name, spec, .. }) = options.sinks.map(|sinks| self.info(sinks)) {
             let dims = [1, q[1], 1, 1];
             require!(

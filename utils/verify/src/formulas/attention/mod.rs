@@ -187,11 +187,7 @@ impl Formula for Attend<'_> {
     }
 
     fn compute_on_gpu(&self, at: &Operands, kernels: &Kernels) -> Result<Option<Vec<View>>> {
-        let widest = self.head_dim().max(input(self.step, ports::V).spec.dims()[3]);
-        if self.options.pages.is_some()
-            || self.shape.change.is_the_callers()
-            || widest > Attending::LARGEST_HEAD
-        {
+        if self.options.pages.is_some() || self.shape.change.is_the_callers() {
             return Ok(None);
         }
         let (shape, outputs) = (self.shape(at)?, &self.step.outputs);
@@ -210,11 +206,8 @@ impl Formula for Attend<'_> {
             slopes: optional(ports::SLOPES)?,
             sinks: optional(ports::SINKS)?,
             kept: optional(ports::KEPT)?.or(kept.as_ref()),
-            seen: seen
-                .map(|(sequence, query)| {
-                    (!shape.is_empty(sequence)).then(|| shape.visible(sequence, query))
-                })
-                .collect(),
+            seen: seen.map(|(sequence, query)| shape.visible(sequence, query)).collect(),
+            empty: (0..shape.batch).filter(|&sequence| shape.is_empty(sequence)).collect(),
             scale: shape.scale,
             cap: shape.change.cap.unwrap_or(0.0),
             dropout: shape.dropout,
@@ -239,10 +232,7 @@ impl Formula for Attend<'_> {
     /// Gradients are differences of larger terms, the more so the sharper the scores are.
     fn scales(&self, at: &Operands) -> Result<Vec<Scale>> {
         let (shape, size) = (self.shape(at)?, |port| at.value(port).size());
-        let (sharing, summed) = (
-            shape.queries_per_key().sqrt(),
-            (self.head_dim() as f64 * shape.batch as f64 / shape.keys as f64).sqrt(),
-        );
+        let sharing = shape.queries_per_key().sqrt();
         let weights =
             concentration(&Heads::new(shape, at, None)?) / (1.0 - self.shape.dropout).sqrt();
         let plain = |uncancelled| Scale { uncancelled, ..Scale::default() };
@@ -263,16 +253,24 @@ impl Formula for Attend<'_> {
                 ..plain(terms * size(port)?)
             })
         };
-        let rows = (self.shape.batch * self.shape.queries) as f64;
+        let Shape { batch, heads, queries, keys, .. } = self.shape;
+        let (rows, dot) = ((batch * queries) as f64, (self.head_dim() as f64).sqrt());
+        let in_bias = at.get(ports::BIAS).map_or(1, |bias| bias.spec.elements()) as f64;
+        // A bias's element sums the gradients of all the scores that share it.
+        let of_bias = of_scores * dot * (rows * (heads * keys) as f64 / in_bias).sqrt();
+        // Where a sink takes nearly all the weight, o is rounded to the type's least step.
+        let dtype = at.value(ports::Q).spec.dtype();
+        let of_dots = of_scores.max(size(ports::D_O)? * dtype.least_positive() / dtype.roundoff());
         Ok(self.given([
             Scale::default(),
             Scale::default(),
             times(ports::K, stored[0] * of_scores)?,
             times(ports::Q, stored[1] * of_scores * sharing)?,
             plain(stored[2] * weights * size(ports::D_O)? * sharing),
-            plain(of_scores * summed),
+            // A mask may leave a few keys all the weight.
+            Scale { peak: 3.0 * weights * of_bias, ..plain(of_bias / (keys as f64).sqrt()) },
             // Each row adds a share of its Σ dO·O.
-            plain(of_scores * (rows * self.head_dim() as f64).sqrt() / 4.0),
+            plain(of_dots * dot * rows.sqrt() / 4.0),
         ]))
     }
 
