@@ -36,6 +36,14 @@ pub fn die_with_parent() {
     }
 }
 
+/// For a child that starts beside others and times no streams against each other.
+///
+/// The driver makes contexts one at a time, and each of a context's eight usual queues makes that slower.
+pub fn with_one_queue(command: &mut Command) -> &mut Command {
+    const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+    command.env(QUEUES, std::env::var_os(QUEUES).unwrap_or("1".into()))
+}
+
 /// Ends this process without running its libraries' destructors, which another thread may not survive.
 pub fn exit_now(code: i32) -> ! {
     signal_hook::low_level::exit(code)

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use causal_kernels::{
-    B2bGradients, B2bInputs, Direction, Gradients, InputGradients, Inputs, Kernels, Machine,
-    Schedule,
+    B2bGradients, B2bInputs, Decoding, Direction, Foreign, Gradients, InputGradients, Inputs,
+    Kernels, Machine, Schedule,
 };
 use common::lesson::{Activation, AnyProblem, DType, Layout};
 use common::ops::causal::{BackToBack, Causal, Sequence};
@@ -39,6 +39,7 @@ struct Case {
     problem: Problem,
     deterministic: bool,
     as_on_sm75: bool,
+    has_fast_memory: bool,
     /// The GPU gets so many copies of the batch, one after another.
     copies: u64,
 }
@@ -47,7 +48,7 @@ type Buffers = BTreeMap<String, Buffer>;
 
 impl Case {
     fn of(problem: Problem) -> Case {
-        Case { problem, deterministic: false, as_on_sm75: false, copies: 1 }
+        Case { problem, deterministic: false, as_on_sm75: false, has_fast_memory: false, copies: 1 }
     }
 
     fn random(seed: u64) -> Case {
@@ -77,13 +78,17 @@ impl Case {
         Case {
             deterministic: random.random(),
             as_on_sm75: random.random_bool(0.2),
+            has_fast_memory: random.random(),
             ..Case::of(problem)
         }
     }
 
     fn kernels<P>(&self, gpu: &Gpu, nvrtc: &Nvrtc, problem: P) -> Kernels<P> {
-        let kernels = Kernels::new(gpu, nvrtc, problem).deterministic(self.deterministic);
-        if self.as_on_sm75 { kernels.as_on_sm75() } else { kernels }
+        let mut machine = Machine { has_fast_memory: self.has_fast_memory, ..Machine::of(gpu) };
+        if self.as_on_sm75 {
+            (machine.arch, machine.shared_bytes) = (75, 64 << 10);
+        }
+        Kernels::new(gpu, nvrtc, problem).deterministic(self.deterministic).as_on(machine)
     }
 
     /// Both directions, as one call.
@@ -274,7 +279,12 @@ fn every_family_compiles_for_every_generation() {
     )
     .collect();
     all.par_iter().for_each(|&(arch, direction, problem)| {
-        let machine = Machine { arch, sm_count: 40, shared_bytes: 64 << 10 };
+        let machine = Machine {
+            arch,
+            sm_count: 40,
+            has_fast_memory: arch == 80,
+            shared_bytes: if arch == 90 { 227 << 10 } else { 64 << 10 },
+        };
         let schedule = match problem {
             Problem::Plain(causal) => Schedule::conv1d(&causal.conv1d(), direction, machine),
             Problem::Block(block) => Schedule::b2b(&block.b2b(), direction, machine),
@@ -283,10 +293,27 @@ fn every_family_compiles_for_every_generation() {
             .compile(schedule.unwrap().source(), arch)
             .unwrap_or_else(|error| panic!("{problem:?}: {error}"));
         assert!(cubin.starts_with(b"\x7fELF"));
-        if let (Problem::Plain(causal), 75) = (problem, arch) {
-            let f32_weights = direction == Direction::Forward;
-            let update = Schedule::update(&causal.conv1d(), f32_weights, machine).unwrap();
-            nvrtc.compile(update.source(), arch).unwrap();
+        if let (Problem::Plain(causal @ Causal { width: 4, .. }), 75) = (problem, arch) {
+            let (mut conv, is_nwh) = (causal.conv1d(), causal.layout == Layout::Nhwc);
+            let slice = is_nwh.then_some([1 << 20, 2 * conv.sizes.dim, 8]);
+            let foreign = Foreign { f32_weights: true, slice, is_numbered: is_nwh };
+            nvrtc
+                .compile(
+                    Schedule::foreign(&conv, foreign, direction, machine).unwrap().source(),
+                    arch,
+                )
+                .unwrap();
+            conv.sizes.seq_len = 1;
+            let decoding = Decoding {
+                conv,
+                x_strides: [64, 1, 1],
+                states: [2, 3],
+                state_strides: if is_nwh { [192, 1, 64] } else { [192, 3, 1] },
+                f32_weights: direction == Direction::Forward,
+                has_rings: false,
+                is_aligned: true,
+            };
+            nvrtc.compile(&decoding.source(machine).unwrap(), arch).unwrap();
         }
     });
 }
@@ -336,8 +363,13 @@ fn on_gpu_every_family_passes_on_even_and_odd_sizes() {
 #[ignore = "needs a GPU"]
 fn on_gpu_a_nan_or_an_infinity_changes_only_what_its_window_holds() {
     const LEN: usize = 1301;
-    let sequences = TYPES.map(|dtype| Sequence { batch: 2, dim: 5, seq_len: LEN as u64, dtype });
-    let (nvrtc, problems) = (nvrtc(), Vec::from_iter(sequences.into_iter().flat_map(families)));
+    let sequences = iproduct!(TYPES, [5, 8]).map(|(dtype, dim)| Sequence {
+        batch: 2,
+        dim,
+        seq_len: LEN as u64,
+        dtype,
+    });
+    let (nvrtc, problems) = (nvrtc(), Vec::from_iter(sequences.flat_map(families)));
     problems.par_iter().for_each(|&problem| {
         let (reach, rows_of_x) = match problem {
             Problem::Plain(causal) => (causal.width as usize - 1, 1),
@@ -398,7 +430,11 @@ fn on_gpu_the_widest_filters_and_70_001_channels_pass() {
             Problem::Block(BackToBack { proj_width: 32, mixer_width: 256, ..block })
         }
     });
-    check_all(many.chain(widest).map(Case::of));
+    let between = iproduct!([9, 16, 64, 65, 128, 129, 200], LAYOUTS).map(|(width, layout)| {
+        let sequence = Sequence { batch: 3, dim: 72, seq_len: 2100 + width, dtype: DType::Bf16 };
+        Problem::Plain(Causal { sequence, width, layout, activation: Activation::Swish })
+    });
+    check_all(many.chain(widest).chain(between).map(Case::of));
 }
 
 #[test]

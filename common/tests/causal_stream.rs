@@ -453,7 +453,15 @@ fn every_streaming_kernel_compiles_for_every_generation() {
         |(arch, (element, width, alignment))| {
             let layer = Layer { dim: 200, width, element, activation: Activation::Silu };
             for source in layer
-                .sources(Machine { arch, sm_count: 40, shared_bytes: 64 << 10 }, alignment)
+                .sources(
+                    Machine {
+                        arch,
+                        sm_count: 40,
+                        shared_bytes: 64 << 10,
+                        has_fast_memory: arch == 90,
+                    },
+                    alignment,
+                )
                 .unwrap()
             {
                 let cubin = nvrtc

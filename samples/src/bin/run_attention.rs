@@ -26,7 +26,7 @@ struct Args {
     /// Lower each score by 1 for every N tokens between its query and its key, with a closure
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     fade: Option<u32>,
-    /// Then plan N longer sequences too, with a kernel cache, and show what each costs to build
+    /// Then run N longer sequences too, with one plan for all and with a kernel cache
     #[arg(long, value_name = "N", default_value_t = 0)]
     more_lengths: u8,
 }
@@ -142,36 +142,70 @@ fn teach(args: &Args, problem: &Attend, run: &Run) -> Result<()> {
             Ok(())
         })?;
     }
-    with_more_lengths(args, problem, run)
+    let longer = |step: u8| {
+        let (seq_len, kv_len) = (problem.seq_len, problem.kv_len);
+        let more = 64 * u64::from(step);
+        Attend { seq_len: seq_len + more, kv_len: kv_len + more, ..problem.clone() }
+    };
+    let longer = Vec::from_iter((1..=args.more_lengths).map(longer));
+    with_one_plan(args, &longer, run)?;
+    with_a_kernel_cache(args, &longer, run)
 }
 
-/// Each new length is a new graph. With a kernel cache it need not be a new compilation.
-fn with_more_lengths(args: &Args, problem: &Attend, run: &Run) -> Result<()> {
-    let mut kernels = None;
-    for more in (1..=u64::from(args.more_lengths)).map(|step| 64 * step) {
-        let longer = Attend {
-            seq_len: problem.seq_len + more,
-            kv_len: problem.kv_len + more,
-            ..problem.clone()
-        };
-        run.compare(&format!("kernel cache, length {}", longer.seq_len), &longer, |run| {
-            let mut graph = describe(args, &longer);
+/// A plan for the longest sequence serves every shorter one, if it takes the lengths as inputs.
+fn with_one_plan(args: &Args, problems: &[Attend], run: &Run) -> Result<()> {
+    let mut built = None;
+    for length in problems.iter().map(|problem| problem.seq_len.max(problem.kv_len)) {
+        let padded = problems[problems.len() - 1].with_length(length);
+        run.compare(&format!("one plan, length {length}"), &padded, |run| {
+            let graph = describe(args, &padded);
             let Some(target) = run.target([&graph]) else { return Ok(()) };
-            let graph = graph.dynamic_shapes().build(target)?;
-            let kernels = match &mut kernels {
-                Some(kernels) => kernels,
-                None => kernels.insert(KernelCache::new(&graph)?),
+            let is_new = built.is_none();
+            let (graph, candidates) = match &built {
+                Some(built) => built,
+                None => {
+                    let graph = graph.build(target)?;
+                    let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+                    built.insert((graph, run.filter().build_first(&configs)))
+                }
             };
-            let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
-            let built = run.filter().build_first_with(&configs, |config| kernels.build(config));
-            let plans = run.verify(&graph, built)?;
+            let time = duration(run.verify(graph, candidates.clone())?[0].build_time());
             say!(
-                "kernels  length {} builds in {}",
-                longer.seq_len,
-                duration(plans[0].build_time())
+                "one plan length {length} {}",
+                if is_new { format!("builds in {time}") } else { "builds nothing".into() }
             );
             Ok(())
         })?;
+    }
+    Ok(())
+}
+
+/// A kernel cache shares one kernel between graphs. It is refused where it is known to be wrong.
+fn with_a_kernel_cache(args: &Args, problems: &[Attend], run: &Run) -> Result<()> {
+    let mut kernels = None;
+    for longer in problems {
+        let ran =
+            run.compare(&format!("kernel cache, length {}", longer.seq_len), longer, |run| {
+                let mut graph = describe(args, longer);
+                let Some(target) = run.target([&graph]) else { return Ok(()) };
+                let graph = run.filter().build_graph(graph.dynamic_shapes(), target)?;
+                let kernels = match &mut kernels {
+                    Some(kernels) => kernels,
+                    None => kernels.insert(KernelCache::new(&graph)?),
+                };
+                let configs = graph.heuristics(&[Heuristic::A, Heuristic::Fallback])?;
+                let built = run.filter().build_first_with(&configs, |config| kernels.build(config));
+                let plans = run.verify(&graph, built)?;
+                say!(
+                    "kernels  length {} builds in {}",
+                    longer.seq_len,
+                    duration(plans[0].build_time())
+                );
+                Ok(())
+            })?;
+        if ran.is_none() {
+            break;
+        }
     }
     Ok(())
 }

@@ -12,8 +12,6 @@
 //
 // The host also defines GROUPS and PLANE_ROWS.
 
-#define TENSOR_CORES (SM80 && ELEMENT != F32)
-
 constexpr int ROW = 8 * GROUPS, TILE = 16 * ROW;
 
 // Where a sample lies in its plane, the shared memory of one channel's tile and halo.
@@ -35,12 +33,17 @@ struct Offsets {
     static constexpr int HALO = (K + 6) / 8 * 8;
     static constexpr int BLOCKS = HALO / 8 + 1;
     static constexpr int FIRST = D == PAST ? HALO - (K - 1) : 0;
-    // Fragments come in pairs, so one group past the end is read too. It stays zero.
+    // Fragments come in pairs, so one group past the end may be read too, and multiplied by zero.
     static constexpr int PLANE = GROUPS % 2 ? TILE + HALO + 8 : PLANE_ROWS * ROW;
-    static_assert(PLANE >= TILE + HALO + 8, "the host must allow more rows");
+    static_assert(PLANE >= TILE + HALO, "the host must allow more rows");
 
     static DEVICE int tap(int u) { return D == PAST ? u - FIRST : K - 1 - u; }
     static DEVICE bool has(int u) { return FIRST <= u && u < FIRST + K; }
+};
+
+// A tile's two terms as the tensor cores take them, for each group. What is here need not be read back.
+struct Terms {
+    u32 groups[GROUPS][4];
 };
 
 // One lane's share of a tile, in pairs of neighbours.
@@ -61,23 +64,49 @@ struct Tile {
         UNROLLED(i, SIZE) tile.at[i] = value;
         return tile;
     }
+    using Pairs = Packed<2>[SIZE / 2];
+
+#if TENSOR_CORES && SM90 && GROUPS % 2 == 0
+    // One instruction moves four pairs.
+    template <class Plane>
+    static DEVICE Plane* row(Plane* plane, int four) { return plane + spot_of_row(lane() % 16) + spot(lane() / 16 * 8) + spot(16 * four); }
+    static DEVICE void load(Pairs& pairs, const Element* plane) {
+        UNROLLED(four, SIZE / 8) load_matrices(reinterpret_cast<u32(&)[4]>(pairs[4 * four]), row(plane, four));
+    }
+    static DEVICE void store(Element* plane, const Pairs& pairs) {
+        UNROLLED(four, SIZE / 8) store_matrices(row(plane, four), reinterpret_cast<const u32(&)[4]>(pairs[4 * four]));
+    }
+#else
+    static DEVICE void load(Pairs& pairs, const Element* plane) {
+        UNROLLED(pair, SIZE / 2) pairs[pair] = *reinterpret_cast<const Packed<2>*>(plane + place(pair));
+    }
+    static DEVICE void store(Element* plane, const Pairs& pairs) {
+        UNROLLED(pair, SIZE / 2) *reinterpret_cast<Packed<2>*>(plane + place(pair)) = pairs[pair];
+    }
+#endif
+
     static DEVICE Tile read(const Element* plane) {
         Tile tile;
-        UNROLLED(pair, SIZE / 2) {
-            auto packed = *reinterpret_cast<const Packed<2>*>(plane + place(pair));
-            UNROLLED(i, 2) tile.at[2 * pair + i] = packed[i];
-        }
+        Pairs pairs;
+        load(pairs, plane);
+        UNROLLED(i, SIZE) tile.at[i] = pairs[i / 2][i % 2];
         return tile;
     }
-    // Returns what rounding to the element type lost.
-    DEVICE Tile write(Element* plane) const {
-        Tile lost;
-        UNROLLED(pair, SIZE / 2) {
-            auto packed = Packed<2>::of(at + 2 * pair);
-            *reinterpret_cast<Packed<2>*>(plane + place(pair)) = packed;
-            UNROLLED(i, 2) lost.at[2 * pair + i] = at[2 * pair + i] - packed[i];
+    DEVICE void write(Element* plane) const { write_terms<1>(plane, nullptr); }
+
+    // The first term is the rounded value, and the second what rounding lost.
+    template <int TERMS>
+    DEVICE Terms write_terms(Element* first, Element* second) const {
+        Terms terms;
+        Tile rest = *this;
+        UNROLLED(term, TERMS) {
+            Pairs pairs;
+            UNROLLED(pair, SIZE / 2) pairs[pair] = Packed<2>::of(rest.at + 2 * pair);
+            UNROLLED(pair, SIZE / 2) terms.groups[pair / 2][2 * term + pair % 2] = pairs[pair].words[0];
+            UNROLLED(i, SIZE) rest.at[i] -= pairs[i / 2][i % 2];
+            store(term ? second : first, pairs);
         }
-        return lost;
+        return terms;
     }
     DEVICE Tile operator*(const Tile& other) const {
         Tile product;
@@ -85,37 +114,6 @@ struct Tile {
         return product;
     }
 };
-
-#if TENSOR_CORES
-
-// Four 8×8 matrices. Lanes 8i to 8i + 7 give the rows of matrix i.
-DEVICE void load_matrices(u32 (&m)[4], const Element* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(u32(__cvta_generic_to_shared(row))) : "memory");
-}
-
-DEVICE void load_transposed(u32 (&m)[4], const Element* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(u32(__cvta_generic_to_shared(row))) : "memory");
-}
-
-#if ELEMENT == F16
-#define OPERANDS "f16.f16"
-#else
-#define OPERANDS "bf16.bf16"
-#endif
-
-// sums (16×8) += a (16×16) · b (16×8)
-DEVICE void multiply_add(float* sums, const u32 (&a)[4], u32 b_top, u32 b_bottom) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." OPERANDS ".f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_top), "r"(b_bottom));
-}
-
-#endif
 
 // A filter in shared memory.
 template <int K, Direction D>
@@ -137,26 +135,29 @@ struct alignas(16) Band : Offsets<K, D> {
     // The matrix's zeros would carry an infinity or a NaN to results outside its reach, earlier ones too.
     // So a tile that meets one is summed again, over the real taps alone.
     template <int TERMS = 1>
-    DEVICE void apply(const Element* window, Tile& sums, const Element* rest = nullptr) const {
+    DEVICE void apply(const Element* window, Tile& sums, const Element* rest = nullptr, const Terms* own = nullptr) const {
         const Tile before = sums;
-        add_product<TERMS>(window, sums, rest);
+        add_product<TERMS>(window, sums, rest, own);
         // On tensor cores such a sample spoils both results of a pair.
         float probe = 0;
         UNROLLED(i, Tile::SIZE) if (!TENSOR_CORES || i % 2 == 0) probe += sums.at[i];
         if (__all_sync(WARP, probe - probe == 0)) return;
         sums = before;
+        // Plain loops keep this rare path from taking registers.
 #pragma unroll 1
-        for (int u = O::FIRST; u < O::FIRST + K; u++) {
-            float tap = TENSOR_CORES ? widen(entries[u + 7], 0) : __uint_as_float(entries[u]);
-            UNROLLED(i, Tile::SIZE) {
-                u32 at = spot(Tile::time(i) + u);
-                UNROLLED(term, TERMS) sums.at[i] += tap * widen((term ? rest : window)[at], 0);
+        for (int i = 0; i < Tile::SIZE; i++) {
+            float sum = 0;
+#pragma unroll 1
+            for (int u = O::FIRST; u < O::FIRST + K; u++) {
+                const float tap = TENSOR_CORES ? widen(entries[u + 7], 0) : __uint_as_float(entries[u]);
+                UNROLLED(term, TERMS) sum += tap * widen((term ? rest : window)[spot(Tile::time(i) + u)], 0);
             }
+            UNROLLED(k, Tile::SIZE) sums.at[k] += k == i ? sum : 0;
         }
     }
 
     template <int TERMS>
-    DEVICE void add_product(const Element* window, Tile& sums, const Element* rest) const {
+    DEVICE void add_product(const Element* window, Tile& sums, const Element* rest, const Terms* own) const {
 #if TENSOR_CORES
         const u32* mine = entries + 7 + lane() % 4 * 2 - lane() / 4;
         u32 blocks[O::BLOCKS + 2] = {};  // with a zero block at each end
@@ -167,7 +168,11 @@ struct alignas(16) Band : Offsets<K, D> {
         const Element* row = (lane() < 16 ? window : second) + spot_of_row(lane() % 16);
         UNROLLED(load, (GROUPS + O::BLOCKS - 2) / STEP + 1) {
             u32 samples[4];
-            load_matrices(samples, row + spot(8 * STEP * load));
+            if (TERMS == 2 && load < GROUPS) {
+                UNROLLED(i, 4) samples[i] = own->groups[load][i];
+            } else {
+                load_matrices(samples, row + spot(8 * STEP * load));
+            }
             UNROLLED(group, GROUPS) {
                 int d = STEP * load - group;
                 if (-STEP < d && d < O::BLOCKS) {

@@ -18,46 +18,6 @@ struct Span {
     }
 };
 
-template <i64 STRIDE, class Pointer>
-struct Rows {
-    Pointer first;
-};
-using Xs = Rows<X_STRIDE, const Element*>;
-
-// Steps count from the start of the segment.
-struct Segment : Seat {
-    int row, t;      // where it starts, among all rows and in its sequence
-    int owned, end;  // its length, and how far it reads
-    const Element* state;
-
-    // The empty assembly keeps the compiler from working this address out again for every access.
-    template <i64 STRIDE, class Pointer>
-    DEVICE Pointer at(Rows<STRIDE, Pointer> rows, int step) const {
-        Pointer address = rows.first + (i64(row) + step) * STRIDE + channel;
-        asm("" : "+l"(address));
-        return address;
-    }
-    template <i64 STRIDE>
-    DEVICE Piece load(Rows<STRIDE, const Element*> rows, int step, int ahead) const {
-        const Element* first = at(rows, step);
-        return ahead < end - step ? place(ahead * STRIDE).load(first) : Piece{};
-    }
-    DEVICE Piece load_past(Xs x, int back) const {
-        if (back > REACH) return {};
-        if (back <= t) return place(i64(row - back) * X_STRIDE + channel).load(x.first);
-        return state ? place(i64(REACH + t - back) * DIM + channel).load(state) : Piece{};
-    }
-    template <i64 STRIDE>
-    DEVICE void store(Rows<STRIDE, Element*> rows, int step, int ahead, const float* values) const {
-        Piece piece = Piece::of(values);
-        Element* first = at(rows, step);
-        if (u32(step + ahead) < owned) place(ahead * STRIDE).store(first, piece);
-    }
-    DEVICE Piece parameter(Input tensor, int index) const {
-        return place(i64(index) * DIM + channel).load(tensor);
-    }
-};
-
 template <class Walk>
 DEVICE void for_each_segment(const Seat& seat, const int* offsets, int sequences, int tokens,
                              int steps, CACHE(initial), Walk walk) {
@@ -74,7 +34,7 @@ DEVICE void for_each_segment(const Seat& seat, const int* offsets, int sequences
         int owned = min(stop, span.end) - row, t = row - span.begin;
         if (owned <= 0) continue;
         int end = min(span.end - row, owned + (BACKWARD ? REACH : 0));
-        walk(Segment{seat, row, t, owned, end, t < REACH ? STATE_OF(initial, sequence) : nullptr});
+        walk(Path{seat, t, owned, end, t < REACH ? STATE_OF(initial, sequence) : nullptr}, i64(row));
         row += owned;
     }
 }
@@ -100,8 +60,9 @@ struct Strand {
 #if !BACKWARD
 KERNEL walks(Input x, Input w, Input b, Output y, const int* offsets, i64 sequences, i64 tokens,
              i64 steps, CACHE(initial)) {
-    for_each_segment(Seat(), offsets, sequences, tokens, steps, PASS(initial), [&](const Segment& segment) {
-        walk(segment, Xs{x}, w, b, Rows<Y_STRIDE, Element*>{y});
+    for_each_segment(Seat(), offsets, sequences, tokens, steps, PASS(initial), [&](const Path& path, i64 row) {
+        const i64 channel = path.channel;
+        walk(path, Read<X_STRIDE>{x + row * X_STRIDE + channel}, w, b, Written<Y_STRIDE>{y + row * Y_STRIDE + channel});
     });
 }
 
@@ -117,8 +78,10 @@ KERNEL walks(Input x, Input w, Input b, Input dy, Output dx, float* dw, float* d
              const int* offsets, i64 sequences, i64 tokens, i64 steps, CACHE(initial)) {
     const Seat seat;
     Sums sums = {};
-    for_each_segment(seat, offsets, sequences, tokens, steps, PASS(initial), [&](const Segment& segment) {
-        walk(segment, Xs{x}, w, b, Rows<Y_STRIDE, const Element*>{dy}, Rows<DX_STRIDE, Element*>{dx}, sums);
+    for_each_segment(seat, offsets, sequences, tokens, steps, PASS(initial), [&](const Path& path, i64 row) {
+        const i64 channel = path.channel;
+        walk(path, Read<X_STRIDE>{x + row * X_STRIDE + channel}, w, b, Read<Y_STRIDE>{dy + row * Y_STRIDE + channel},
+             Written<DX_STRIDE>{dx + row * DX_STRIDE + channel}, sums);
     });
     add_sums(seat, sums, dw, db, 0);
 }

@@ -8,6 +8,7 @@
 // flat tensor, and mask what belongs to the neighbouring rows.
 //
 // The host also defines CHUNKS, and ALIGN, the elements to which the start of a row is rounded down.
+// A warp has the cache fetch what lies ANNOUNCED elements further on, for a warp that starts later.
 
 constexpr int CHUNK = 32 * PIECE;
 constexpr int REACH = WIDTH - 1;
@@ -69,6 +70,11 @@ struct Stretch {
         bool is_needed = chunk < 0 ? lane() >= 32 - HALO_LANES : chunk < CHUNKS || lane() < HALO_LANES;
         return is_needed ? place(chunk).load(tensor) : Piece{};
     }
+    DEVICE void announce(Input tensor, i64 total) const {
+        const i64 first = mine.index - lane() * PIECE + ANNOUNCED;
+        if (!ANNOUNCED || first + CHUNKS * CHUNK > total) return;
+        ::announce<CHUNKS * CHUNK * sizeof(Element)>([&](int at) { return tensor + first + at; });
+    }
     DEVICE Values values(Piece piece, int chunk) const {
         Values values;
         piece = place(chunk).trim(piece);
@@ -81,8 +87,8 @@ struct Taps {
     float w[WIDTH], bias;
 
     DEVICE Taps(Input weights, Input biases, i64 channel) {
-        UNROLLED(j, WIDTH) w[j] = widen(weights[channel * WIDTH + j], 0);
-        bias = widen(biases[channel], 0);
+        UNROLLED(j, WIDTH) w[j] = weight(weights, tap_index(channel, j));
+        bias = biases ? weight(biases, channel) : 0;
     }
     DEVICE float sum(const Window& x, int i) const {
         float sum = bias;
@@ -99,6 +105,7 @@ KERNEL causal_forward(Input x, Input w, Input b, Output y, i64 batch, i64 len, i
     Piece xs[CHUNKS + 1];
     UNROLLED(c, CHUNKS + 1) xs[c] = stretch.load(x, c - 1);
     const Taps taps(w, b, stretch.channel);
+    stretch.announce(x, batch * DIM * len);
 
     Values earlier = stretch.values(xs[0], -1);
     UNROLLED(c, CHUNKS) {
@@ -123,6 +130,7 @@ KERNEL causal_backward(Input x, Input w, Input b, Input dy, Output dx, float* dw
         dys[c] = stretch.load(dy, c);
     }
     const Taps taps(w, b, stretch.channel);
+    stretch.announce(x, batch * DIM * len), stretch.announce(dy, batch * DIM * len);
 
     auto gradient_of_sums = [&](int c, const Values& x_earlier, const Values& x_now) {
         if (!stretch.reaches(c)) return Values{};

@@ -9,8 +9,10 @@
 //   THREADS   the size of a block
 //   BLOCKS_PER_SM  the occupancy that the compiler must leave registers for
 //   PIECE     the elements in one memory access
-//   ACCESS    EVEN, SHIFTED or RAGGED: see Line
-//   SM80      whether instructions that came with sm_80 may be used
+//   ACCESS    EVEN, SHIFTED or RAGGED: see Place
+//   SM80, SM90  whether instructions that came with that architecture may be used
+//   TAPS_FIRST  whether the weights are (WIDTH, DIM), and not (DIM, WIDTH)
+//   F32_WEIGHTS  whether they and the biases are f32, and not of the tensors' type
 
 #define F32 0
 #define F16 1
@@ -81,6 +83,13 @@ constexpr int PER_WORD = 4 / sizeof(Element);
 using Input = const Element* __restrict__;
 using Output = Element* __restrict__;
 
+DEVICE float weight(Input weights, i64 at) {
+    return F32_WEIGHTS ? reinterpret_cast<const float*>(weights)[at] : widen(weights[at], 0);
+}
+
+template <int K = WIDTH>
+DEVICE i64 tap_index(i64 channel, int tap) { return TAPS_FIRST ? tap * i64(DIM) + channel : channel * K + tap; }
+
 // N elements that move in one instruction.
 template <int N>
 struct alignas(N * sizeof(Element)) Packed {
@@ -117,6 +126,17 @@ DEVICE void store_words(Output to, const u32 (&from)[4]) {
     __stwb(reinterpret_cast<uint4*>(to), uint4{from[0], from[1], from[2], from[3]});
 }
 
+// Has a warp start BYTES on their way into the L2 cache, from where a later load comes sooner.
+// `address(offset)` says where each 64 of them are, or gives null.
+template <int BYTES, class Address>
+DEVICE void announce(Address address) {
+    UNROLLED(round, (BYTES + 2047) / 2048) {
+        const int offset = 2048 * round + 64 * lane();
+        const Element* place = offset < BYTES ? address(offset / int(sizeof(Element))) : nullptr;
+        if (place) asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+    }
+}
+
 // The place of a piece in a line of contiguous elements: a row in NCW, or one time step in NWH.
 // Outside its line, everything is zero.
 //
@@ -144,7 +164,7 @@ struct Place {
         return piece;
     }
     DEVICE Piece trim(Piece piece) const {
-        if (ACCESS != SHIFTED || (has(0) && has(PIECE - 1))) return piece;
+        if (ACCESS != SHIFTED || (has(0) == has(PIECE - 1) && length >= PIECE)) return piece;
         Piece kept = {};
         UNROLLED(i, PIECE) if (has(i)) kept.insert(i, piece.bits(i));
         return kept;

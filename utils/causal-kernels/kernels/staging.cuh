@@ -2,13 +2,13 @@
 //
 // In NCW a block takes one channel. In NWH it takes CHANNELS of them, so that it reads whole sectors,
 // and transposes them in registers: a thread loads as many time steps as fill a word, for a few
-// channels, and stores one word for each channel. The block's first CARRIERS threads do all this.
+// channels, and stores one word for each channel.
 //
-// The host also defines NWH, CARRIERS, CHANNELS and CHANNEL_BYTES, the shared memory of one channel.
+// The host also defines NWH, ENGINE, CHANNELS and CHANNEL_BYTES, the shared memory of one channel.
 
 constexpr int ACROSS_CHANNELS = NWH ? CHANNELS / PIECE : 1;
 
-extern __shared__ __align__(16) char shared_memory[];
+extern __shared__ __align__(1024) char shared_memory[];
 
 // Shares out COUNT items among SHARERS threads, of which this is number `mine`.
 template <int COUNT, int SHARERS, class Work>
@@ -24,7 +24,7 @@ DEVICE T* in_channel(T* place, u32 channel) {
     u32 piece = channel / PIECE;
     // With an even GROUPS, the groups of one row take every second 16 bytes of the banks.
     u32 between_groups = 16 * (piece + (ACROSS_CHANNELS == 4 ? piece & 2 : 0));
-    u32 skew = GROUPS % 2 ? piece * (128 / ACROSS_CHANNELS) : between_groups;
+    u32 skew = ENGINE ? 0 : GROUPS % 2 ? piece * (128 / ACROSS_CHANNELS) : between_groups;
     return reinterpret_cast<T*>(reinterpret_cast<char*>(place) + channel * CHANNEL_BYTES + skew);
 }
 
@@ -45,11 +45,11 @@ DEVICE Memory& zeroed_memory() {
     return *reinterpret_cast<Memory*>(shared_memory);
 }
 
-// A carrier moves RUN time steps at once, which takes LOADS pieces. It has the same runs in every
+// A thread moves RUN time steps at once, which takes LOADS pieces. It has the same runs in every
 // tile: its slots, which lie SLOT_STEPS apart in time.
 constexpr int RUN = NWH ? PER_WORD : PIECE, LOADS = NWH ? RUN : 1;
-constexpr int SLOT_STEPS = CARRIERS / ACROSS_CHANNELS * RUN;
-static_assert(GROUPS % 2 || SLOT_STEPS % ROW == 0, "slots must be whole rows apart");
+constexpr int SLOT_STEPS = THREADS / ACROSS_CHANNELS * RUN;
+static_assert(ENGINE || GROUPS % 2 || SLOT_STEPS % ROW == 0, "slots must be whole rows apart");
 using Run = Packed<RUN>;
 
 DEVICE int first_step() { return threadIdx.x / ACROSS_CHANNELS * RUN; }
@@ -103,6 +103,23 @@ struct Stretch {
     }
 };
 
+// A block walks its stretch one tile in each step. dx needs the future, so the backward walk goes back
+// in time. If its stretch ends inside a row it first computes one more tile, which it does not own.
+struct Steps {
+    const Stretch& stretch;
+    u32 first;
+    int steps;
+
+    DEVICE Steps(const Stretch& stretch) : stretch(stretch) {
+        const u32 end = BACKWARD ? stretch.wider_end() : stretch.end;
+        first = BACKWARD ? end - 1 : stretch.start;
+        steps = end - stretch.start;
+    }
+    DEVICE u32 tile(int step) const { return BACKWARD ? first - step : first + step; }
+    DEVICE Position at(int step) const { return stretch[tile(step)]; }
+    DEVICE bool owns(int step) const { return step >= 0 && (!BACKWARD || tile(step) < stretch.end); }
+};
+
 // Element i of each of the `rows`, packed.
 template <int ROWS, class Row>
 DEVICE Packed<ROWS> column(const Row (&rows)[ROWS], int i) {
@@ -133,14 +150,6 @@ struct Cargo {
     DEVICE void fetch(Input tensor, const Position& at) {
         UNROLLED(slot, SLOTS) UNROLLED(step, LOADS) {
             held[slot][step] = uses(slot) ? at.place(slot * SLOT_STEPS + step).load(tensor) : Piece{};
-        }
-    }
-    // Starts the samples on their way into the L2 cache, and holds nothing.
-    static DEVICE void announce(Input tensor, const Position& at) {
-        UNROLLED(slot, SLOTS) UNROLLED(step, LOADS) {
-            Place place = at.place(slot * SLOT_STEPS + step);
-            if (!uses(slot) || !place.has(0)) continue;
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(tensor + place.index));
         }
     }
     DEVICE void stage(Element* plane, const Position& at) const {
@@ -182,6 +191,6 @@ DEVICE void fill_bands(Band<K, D>& band, Input weights, i64 first) {
     i64 channel = first + offset;
     if (NWH && channel >= DIM) return;
     for_each_of<Band<K, D>::ENTRIES, THREADS / CHANNELS>(threadIdx.x / CHANNELS, [&](int entry) {
-        in_channel(&band, offset)->fill(entry, weights + channel * (NWH ? 1 : K), NWH ? DIM : 1);
+        in_channel(&band, offset)->fill(entry, weights + tap_index<K>(channel, 0), TAPS_FIRST ? DIM : 1);
     });
 }

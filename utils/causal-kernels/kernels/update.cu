@@ -1,14 +1,41 @@
-// A decode step on tensors with any strides, where a state keeps each channel's samples together.
-//
-// One thread moves one channel of one entry on. The host also defines F32_WEIGHTS.
+// A decode step on a framework's own tensors, whose states are (slots, D, length) at any strides.
 
-DEVICE float weight(Input weights, i64 at) {
-    return F32_WEIGHTS ? reinterpret_cast<const float*>(weights)[at] : widen(weights[at], 0);
+#define PARAMETERS                                                                                    \
+    Input x, Element *states, Input w, Input b, Output y, const int *slots, const int *positions,     \
+    i64 entries, i64 tokens, i64 x_entry, i64 x_channel, i64 x_step, i64 count, i64 len, i64 slot_stride, \
+    i64 state_channel, i64 state_step
+
+#if ACCESS == EVEN
+// The usual case: one token, and short packed states that are no rings. As in step.cu, a thread takes
+// a piece of channels. The host also defines LENGTH, and CHANNELS_LAST for the states.
+KERNEL update(PARAMETERS) {
+    constexpr u32 GROUPS = (i64(DIM) + THREADS * PIECE - 1) / (THREADS * PIECE);
+    const i64 entry = blockIdx.x / GROUPS, channel = (blockIdx.x % GROUPS * THREADS + threadIdx.x) * PIECE;
+    if (channel >= DIM) return;
+    const i64 slot = slots ? __ldg(slots + entry) : entry;
+    const Piece token = Place{entry * x_entry + channel, 0, PIECE}.load(x);
+    const Filters filters(w, b, channel);
+    float results[PIECE] = {};
+    if (0 <= slot && slot < count) {
+        Element* state = states + slot * slot_stride + channel * (CHANNELS_LAST ? 1 : LENGTH);
+        constexpr i64 APART = CHANNELS_LAST ? DIM : PIECE;
+        auto place = [](int i, int t) { return CHANNELS_LAST ? t * PIECE + i : i * LENGTH + t; };
+        Piece old[LENGTH], moved[LENGTH] = {};
+        UNROLLED(j, LENGTH) old[j] = *reinterpret_cast<const Piece*>(state + j * APART);
+        UNROLLED(i, PIECE) {
+            auto sample = [&](int t) { return t < LENGTH ? old[place(i, t) / PIECE].bits(place(i, t) % PIECE) : token.bits(i); };
+            results[i] = filters.bias[i];
+            UNROLLED(j, WIDTH) results[i] += filters.w[j][i] * widen(sample(LENGTH - (WIDTH - 1) + j), 0);
+            results[i] = activate(results[i]);
+            UNROLLED(t, LENGTH) moved[place(i, t) / PIECE].insert(place(i, t) % PIECE, sample(t + 1));
+        }
+        UNROLLED(j, LENGTH) store_words(state + j * APART, moved[j].words);
+    }
+    store_words(y + entry * DIM + channel, Piece::of(results).words);
 }
-
-KERNEL update(Input w, Input b, Output y, const int* slots, const int* positions,
-              Input x, i64 entries, i64 tokens, i64 x_entry, i64 x_channel, i64 x_step,
-              Element* states, i64 count, i64 len, i64 slot_stride, i64 state_channel, i64 state_step) {
+#else
+// One thread moves one channel of one entry on.
+KERNEL update(PARAMETERS) {
     const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x, entry = index / DIM, channel = index % DIM;
     if (entry >= entries) return;
     const i64 slot = slots ? slots[entry] : entry;
@@ -27,7 +54,7 @@ KERNEL update(Input w, Input b, Output y, const int* slots, const int* positions
         float results[2] = {b ? weight(b, channel) : 0};
 #pragma unroll 4
         for (int tap = 0; tap < WIDTH; tap++) {
-            results[0] += weight(w, channel * WIDTH + tap) * widen(sample(t - (WIDTH - 1) + tap), 0);
+            results[0] += weight(w, tap_index(channel, tap)) * widen(sample(t - (WIDTH - 1) + tap), 0);
         }
         results[0] = activate(results[0]);
         y[t] = narrow(results);
@@ -37,3 +64,4 @@ KERNEL update(Input w, Input b, Output y, const int* slots, const int* positions
         state[place(positions ? t : t - tokens)] = sample(t);
     }
 }
+#endif

@@ -6,6 +6,8 @@ use gpu::Gpu;
 /// The bytes of the widest memory access, and so the alignment that tensors need.
 pub const ALIGNMENT: u64 = 16;
 
+pub(crate) const FILTERS: &str = include_str!("../kernels/filters.cuh");
+
 /// What a schedule needs to know of a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Machine {
@@ -15,12 +17,21 @@ pub struct Machine {
     pub sm_count: u32,
     /// The most shared memory that one block may have.
     pub shared_bytes: u32,
+    /// Whether its memory gives each SM over 30 GB/s, as an H200's does and an H100's does not.
+    /// The SMs are then the limit, and kernels must spend fewer instructions and load further ahead.
+    pub has_fast_memory: bool,
 }
 
 impl Machine {
-    pub(crate) fn of(gpu: &Gpu) -> Machine {
+    /// That of a GPU.
+    pub fn of(gpu: &Gpu) -> Machine {
         let info = gpu.info();
-        Machine { arch: info.arch, sm_count: info.sm_count, shared_bytes: info.shared_memory }
+        Machine {
+            arch: info.arch,
+            sm_count: info.sm_count,
+            shared_bytes: info.shared_memory,
+            has_fast_memory: info.bandwidth > 30_000_000_000 * u64::from(info.sm_count),
+        }
     }
 }
 
@@ -39,6 +50,8 @@ pub(crate) struct Cut {
     pub per_row: u64,
     pub stretch: u64,
     pub parts: u64,
+    /// For the copy engine: the bytes in a row of a tile, and the rows in the box that completes its halo.
+    pub engine: Option<[u32; 2]>,
 }
 
 pub(crate) fn widest_piece(sizes: Sizes) -> u64 {

@@ -48,10 +48,10 @@ pub use cudnn::causal::{
 use gpu::{Buffer, Gpu, Nvrtc, Result};
 
 pub use self::cut::Machine;
-use self::pass::Pass;
+pub use self::pass::Pass;
 pub use self::reverse::Reverse;
-pub use self::schedule::{Direction, Schedule};
-pub use self::update::{Strided, Update};
+pub use self::schedule::{Direction, Foreign, Schedule};
+pub use self::update::{Decoding, Update};
 
 /// The kernels of one problem, a [`Conv1d`] or a [`B2b`], on one GPU.
 #[derive(Debug)]
@@ -78,9 +78,8 @@ impl<Problem> Kernels<Problem> {
         Kernels { deterministic, passes: Default::default(), ..self }
     }
 
-    /// Keeps to the instructions and shared memory of sm_75, so that any GPU can test that code.
-    pub fn as_on_sm75(self) -> Self {
-        let machine = Machine { arch: 75, shared_bytes: 64 << 10, ..self.machine };
+    /// Takes the kernels that another kind of GPU would get, so that one GPU can test them all.
+    pub fn as_on(self, machine: Machine) -> Self {
         Kernels { machine, passes: Default::default(), ..self }
     }
 
@@ -95,8 +94,10 @@ impl<Problem> Kernels<Problem> {
             return Ok(pass);
         }
         let schedule = schedule(&self.problem, direction, self.machine)?;
-        let sums = self.deterministic.then(|| gradients.iter().map(|(_, elements)| elements).sum());
-        let pass = Pass::compile(&self.gpu, &self.nvrtc, schedule, direction, sums)?;
+        let mut pass = Pass::new(&self.gpu, &self.nvrtc, schedule)?;
+        if self.deterministic && direction == Direction::Backward {
+            pass = pass.in_order(gradients.iter().map(|(_, elements)| elements).sum())?;
+        }
         Ok(known.get_or_init(|| pass))
     }
 }

@@ -4,9 +4,13 @@ use cudnn::causal::{B2b, Conv1d, Layout, Sizes};
 
 use crate::cut::{Cut, Machine, access, shifted_len, widest_piece};
 
+const MATRICES: &str = include_str!("../kernels/matrices.cuh");
 const BAND: &str = include_str!("../kernels/band.cuh");
 const STAGING: &str = include_str!("../kernels/staging.cuh");
-const PIPELINE: &str = include_str!("../kernels/pipeline.cuh");
+const TILES: &str = include_str!("../kernels/tiles.cu");
+
+/// The most time steps in one of the engine's copies.
+pub(crate) const BOX: u32 = 256;
 
 /// What starting and ending a block costs, in tiles.
 const OVERHEAD: u64 = 3;
@@ -19,6 +23,7 @@ struct Tiling {
     width: u64,
     /// The steps that a row's tiles must cover.
     len: u64,
+    has_engine: bool,
 }
 
 /// The warps of a block, and the channels that they take.
@@ -26,13 +31,11 @@ struct Block {
     channels: u64,
     channel_bytes: u64,
     workers: u64,
-    /// Warps that only move tiles. With none, the workers do that too.
-    carriers: u64,
 }
 
 impl Block {
     fn one_warp(channel_bytes: u64) -> Block {
-        Block { channels: 1, channel_bytes, workers: 1, carriers: 0 }
+        Block { channels: 1, channel_bytes, workers: 1 }
     }
 
     /// The channels, and the skew between them.
@@ -64,6 +67,9 @@ impl Tiling {
 
     /// Two past a multiple of four, which spreads the groups of two rows over all banks.
     fn plane_rows(&self) -> u64 {
+        if self.has_engine {
+            return (self.tile() + halo(self.width).next_multiple_of(32)).div_ceil(8 * self.groups);
+        }
         let least = (self.tile() + halo(self.width) + 8).div_ceil(8 * self.groups);
         (least + 2).next_multiple_of(4) - 2
     }
@@ -95,16 +101,14 @@ impl Tiling {
     }
 
     fn cut(&self, block: &Block, stretch: u64) -> Cut {
-        let (parts, threads) =
-            (self.tiles_in_channel().div_ceil(stretch), 32 * (block.workers + block.carriers));
+        let (parts, threads) = (self.tiles_in_channel().div_ceil(stretch), 32 * block.workers);
         Cut {
-            files: &[BAND, STAGING, PIPELINE, include_str!("../kernels/tiles.cu")],
+            files: &[MATRICES, BAND, STAGING, include_str!("../kernels/pipeline.cuh"), TILES],
             defines: vec![
                 ("GROUPS", self.groups),
                 ("PLANE_ROWS", self.plane_rows()),
                 ("CHANNELS", block.channels),
                 ("CHANNEL_BYTES", block.channel_bytes),
-                ("CARRIERS", if block.carriers > 0 { 32 * block.carriers } else { threads }),
             ],
             access: "EVEN",
             piece: widest_piece(self.sizes),
@@ -115,13 +119,14 @@ impl Tiling {
             per_row: self.tiles_in_row(),
             stretch,
             parts,
+            engine: None,
         }
     }
 
     /// What tiles.cu keeps for one channel.
-    fn channel_bytes(&self, is_backward: bool, sides: u64) -> u64 {
+    fn channel_bytes(&self, is_backward: bool) -> u64 {
         let second_term = u64::from(self.sizes.element.bytes() == 2);
-        let (bands, planes) = if is_backward { (2, 2 * sides + second_term) } else { (1, sides) };
+        let (bands, planes) = if is_backward { (2, 2 + second_term) } else { (1, 1) };
         bands * band_bytes(self.width) + planes * self.plane_bytes(self.width)
     }
 
@@ -134,59 +139,95 @@ impl Tiling {
         self.len = shifted_len(self.len, piece);
         // The backward pass has sums to add at the end of each block, so its blocks are longer.
         let wanted_blocks = u64::from(machine.sm_count) * if is_backward { 128 } else { 256 };
-        let block = Block::one_warp(self.channel_bytes(is_backward, 1));
+        let block = Block::one_warp(self.channel_bytes(is_backward));
         let mut cut = self.cut(&block, self.stretch_for(wanted_blocks));
-        cut.defines.extend([("NWH", 0), ("PORTION", self.tile()), ("ANNOUNCE", 0)]);
+        cut.defines.extend([("NWH", 0), ("ENGINE", 0)]);
         // More warps hide more of its waits for shared memory. Smaller GPUs hold no more than 16 blocks.
-        let is_lean =
-            is_backward && self.has_tensor_cores() && self.width <= 128 && machine.arch >= 89;
-        Cut {
-            access: access(self.sizes.seq_len, piece, "SHIFTED"),
-            blocks_per_sm: if is_lean { 20 } else { 16 },
-            ..cut
-        }
+        let blocks_per_sm = match (is_backward, self.width) {
+            _ if !self.has_tensor_cores() || machine.arch < 89 => 16,
+            (true, ..=32) => 24,
+            (false, ..=128) => 32,
+            _ => 16,
+        };
+        Cut { access: access(self.sizes.seq_len, piece, "SHIFTED"), blocks_per_sm, ..cut }
     }
 
     fn channels_last(self, is_backward: bool, machine: Machine) -> Cut {
-        let piece = widest_piece(self.sizes);
-        // Carriers take registers, which the gradient of the longest filters cannot spare.
-        let has_carriers = self.has_tensor_cores() && !(is_backward && self.width > 128);
-        let channel_bytes = self.channel_bytes(is_backward, 1 + u64::from(has_carriers));
-        let block = |channels: u64| {
-            let workers = channels.min(16);
-            let carriers = if is_backward { 4 } else { workers } * u64::from(has_carriers);
-            Block { channels, channel_bytes, workers, carriers }
-        };
+        let (piece, channel_bytes) = (widest_piece(self.sizes), self.channel_bytes(is_backward));
+        let block = |channels: u64| Block { channels, channel_bytes, workers: channels.min(16) };
         // A long filter's gradient leaves a warp the registers for one channel.
         let most = if is_backward && self.width > 64 { 16 } else { 32 };
         let mut channels = self.sizes.dim.next_power_of_two().clamp(piece, most);
         while block(channels).shared_bytes() > machine.shared_bytes.into() && channels > piece {
             channels /= 2;
         }
-        let blocks_per_sm = if is_backward || has_carriers { 1 } else { 2 };
+        let blocks_per_sm = if is_backward { 1 } else { 2 };
         let stretch = self.stretch_in_waves(channels, blocks_per_sm * u64::from(machine.sm_count));
         let mut cut = self.cut(&block(channels), stretch);
-        // Announcing less than 64 bytes of a time step was measured to cost more than it gains.
-        let announces = has_carriers && channels == 32;
-        let portion = self.tile() / if announces && is_backward { 4 } else { 1 };
-        cut.defines.extend([("NWH", 1), ("PORTION", portion), ("ANNOUNCE", announces.into())]);
+        cut.defines.extend([("NWH", 1), ("ENGINE", 0)]);
         Cut { access: access(self.sizes.dim, piece, "RAGGED"), blocks_per_sm, ..cut }
+    }
+
+    /// NWH through engine.cuh, if blocks of so many channels, warps and tiles on their way fit.
+    fn by_engine(
+        self,
+        [channels, workers, stages]: [u64; 3],
+        is_backward: bool,
+        machine: Machine,
+    ) -> Option<Cut> {
+        let (tail, row_bytes) = (halo(self.width).next_multiple_of(32), 2 * channels);
+        // An odd number of 16 bytes puts eight neighbouring channels in different banks.
+        let block =
+            Block { channels, channel_bytes: self.channel_bytes(is_backward) | 16, workers };
+        let rows = self.tile() + stages * (self.tile() * (1 + u64::from(is_backward)) + tail);
+        let shared_bytes =
+            (block.shared_bytes() + 8 * stages).next_multiple_of(1024) + rows * row_bytes;
+        let blocks_per_sm = 16u64.div_ceil(workers);
+        let stretch = self.stretch_in_waves(channels, blocks_per_sm * u64::from(machine.sm_count));
+        let mut cut = self.cut(&block, stretch);
+        cut.defines.extend([("NWH", 1), ("ENGINE", 1), ("STAGES", stages)]);
+        (blocks_per_sm * shared_bytes <= machine.shared_bytes.into()).then_some(Cut {
+            blocks_per_sm,
+            files: &[MATRICES, BAND, STAGING, include_str!("../kernels/engine.cuh"), TILES],
+            shared_bytes,
+            engine: Some([row_bytes as u32, tail as u32]),
+            ..cut
+        })
     }
 }
 
 pub(crate) fn tiles(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
     let Conv1d { sizes, width, layout, .. } = *conv;
-    let groups = if machine.arch >= 80 && sizes.element.bytes() == 2 { 4 } else { 3 };
-    let tiling = Tiling { sizes, groups, width, len: sizes.seq_len };
+    let has_tensor_cores = machine.arch >= 80 && sizes.element.bytes() == 2;
+    let tiling = |groups| Tiling { sizes, groups, width, len: sizes.seq_len, has_engine: false };
+    // The engine wants rows that are multiples of 16 bytes apart, and counts time in an i32.
+    let suits_engine = has_tensor_cores
+        && machine.arch >= 90
+        && sizes.dim.is_multiple_of(8)
+        && sizes.seq_len < 1 << 30;
+    // The groups, channels, warps and stages, from the fastest on.
+    let shapes: &[[u64; 4]] = match (is_backward, width) {
+        (false, ..=64) if machine.has_fast_memory => &[[4, 64, 16, 1], [4, 32, 32, 2]],
+        (false, ..=64) => &[[4, 32, 32, 2]],
+        (false, _) => &[[8, 32, 16, 1], [4, 32, 16, 2], [4, 32, 16, 1]],
+        (true, ..=64) if machine.has_fast_memory => &[[4, 16, 8, 1], [8, 16, 16, 1]],
+        (true, ..=64) => &[[4, 32, 16, 1], [8, 16, 16, 1]],
+        (true, _) => &[[8, 16, 16, 1], [4, 16, 16, 2], [4, 16, 16, 1]],
+    };
+    let by_engine = shapes.iter().filter(|_| suits_engine).find_map(|&[groups, ref block @ ..]| {
+        Tiling { has_engine: true, ..tiling(groups) }.by_engine(*block, is_backward, machine)
+    });
+    let plain = tiling(if has_tensor_cores { 4 } else { 3 });
     match layout {
-        Layout::Ncw => tiling.time_last(is_backward, machine),
-        Layout::Nwh => tiling.channels_last(is_backward, machine),
+        Layout::Ncw => plain.time_last(is_backward, machine),
+        Layout::Nwh => by_engine.unwrap_or_else(|| plain.channels_last(is_backward, machine)),
     }
 }
 
 pub(crate) fn back_to_back(block: &B2b, is_backward: bool, machine: Machine) -> Cut {
     let B2b { sizes, proj_width, mixer_width } = *block;
-    let tiling = Tiling { sizes, groups: 5, width: mixer_width, len: sizes.seq_len };
+    let tiling =
+        Tiling { sizes, groups: 5, width: mixer_width, len: sizes.seq_len, has_engine: false };
     let filter_bytes = |width| band_bytes(width) + tiling.plane_bytes(width);
     let (projections, gate) = if is_backward { (6, tiling.plane_bytes(1)) } else { (3, 0) };
     let channel_bytes = projections * filter_bytes(proj_width) + filter_bytes(mixer_width) + gate;
@@ -201,9 +242,10 @@ pub(crate) fn back_to_back(block: &B2b, is_backward: bool, machine: Machine) -> 
         ("PROJ_WIDTH", proj_width),
         ("SILU", 0),
         ("NWH", 0),
+        ("ENGINE", 0),
     ]);
     Cut {
-        files: &[BAND, STAGING, include_str!("../kernels/b2b.cu")],
+        files: &[MATRICES, BAND, STAGING, include_str!("../kernels/b2b.cu")],
         // The rows of x and y would each need a shift of their own.
         access: access(sizes.seq_len, cut.piece, "RAGGED"),
         ..cut
@@ -218,10 +260,8 @@ mod tests {
 
     #[test]
     fn every_width_fits_every_generation_and_its_blocks_cover_the_tiles() {
-        let machines = [(75, 64), (80, 163), (86, 99), (90, 227)].map(|(arch, kib)| Machine {
-            arch,
-            sm_count: 40,
-            shared_bytes: kib << 10,
+        let machines = [(75, 64), (80, 163), (86, 99), (90, 227), (100, 227)].map(|(arch, kib)| {
+            Machine { has_fast_memory: arch == 100, arch, sm_count: 40, shared_bytes: kib << 10 }
         });
         let kinds = [Element::F32, Element::Bf16]
             .into_iter()

@@ -42,6 +42,11 @@ impl Binding {
     pub unsafe fn trusted(buffer: &Buffer) -> Binding {
         Binding(Given::Trusted(buffer.clone()))
     }
+
+    /// What [`crate::Plan::execute_raw`] wants a scalar's pointer to point to, if this is a number that its type can hold.
+    pub fn as_scalar(&self, dtype: DataType) -> Option<Vec<u8>> {
+        self.0.as_scalar(dtype)
+    }
 }
 
 macro_rules! conversions {

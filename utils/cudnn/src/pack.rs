@@ -11,7 +11,7 @@ use crate::binding::{self, Binding, Given};
 use crate::descriptor::Descriptor;
 use crate::error::require;
 use crate::library::function;
-use crate::slots::{Memory, Pointer};
+use crate::slots::{Memory, Pack};
 use crate::{Error, Handle, Plan, Result, TensorId};
 
 /// A plan with memory for each tensor, ready to execute. It keeps that memory alive.
@@ -80,15 +80,16 @@ impl Plan {
             found.map(|(.., memory)| memory.pointer()).ok_or_else(|| self.unbound(uid))
         };
         let (slots, scratch) = (graph.slots(), workspace.address() as *mut c_void);
-        let room = &mut vec![Pointer::default(); slots.len()];
-        let descriptor = slots.pack(handle.cudnn(), pointer, scratch, room)?;
+        let mut pack = Pack::default();
+        slots.pack(handle.cudnn(), pointer, scratch, &mut pack)?;
+        let descriptor = pack.descriptor.expect("packing leaves one");
         Ok(VariantPack(Arc::new(Bound { descriptor, plan: self.clone(), workspace, tensors })))
     }
 
     /// Queues the plan's kernels on the handle's stream, with a raw pointer for each of the graph's
     /// [bound tensors](crate::Graph::bound_tensors). A scalar's points to its value on the host.
     ///
-    /// It checks no memory and never waits. Only cuDNN allocates, for its list of the pointers. The handle may be any of the plan's GPU, and its stream
+    /// It checks no memory and never waits. After the first call only cuDNN allocates, for its list of any new pointers. The handle may be any of the plan's GPU, and its stream
     /// may be in anyone's capture.
     ///
     /// # Safety
@@ -113,7 +114,7 @@ impl Plan {
         let mut room = self.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
         let pack = graph.slots().pack(handle.cudnn(), pointer, workspace, &mut room)?;
         // SAFETY: the caller vouches for the memory, and the turn is ours.
-        unsafe { self.launch(handle, &pack) }
+        unsafe { self.launch(handle, pack) }
     }
 
     /// # Safety

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::error::require;
-use crate::slots::Pointer;
+use crate::slots::Pack;
 use crate::{EngineConfig, Error, Graph, Notes, Origin, PlanTag, Result, Status, Target, Version};
 
 /// A built config: its kernels are chosen or compiled, and its workspace is known. Clones share it.
@@ -15,8 +15,8 @@ pub struct Plan(pub(crate) Arc<Built>);
 pub(crate) struct Built {
     pub descriptor: Arc<Descriptor>,
     /// cuDNN does not promise that one plan may execute on two threads at once. Whoever has the
-    /// turn has room for its pointers too.
-    pub turn: Mutex<Vec<Pointer>>,
+    /// turn keeps the last pack of raw pointers too.
+    pub turn: Mutex<Pack>,
     pub needs_fence: bool,
     pub was_timed_on_a_busy_gpu: AtomicBool,
     graph: Graph,
@@ -113,7 +113,7 @@ impl Plan {
         let plan = Plan(Arc::new(Built {
             workspace_bytes: descriptor.get::<i64>(attr!(EXECUTION_PLAN_WORKSPACE_SIZE))? as u64,
             descriptor,
-            turn: Mutex::new(vec![Pointer::default(); graph.slots().len()]),
+            turn: Mutex::default(),
             was_timed_on_a_busy_gpu: AtomicBool::new(false),
             needs_fence: graph.needs_fence(),
             graph: graph.clone(),

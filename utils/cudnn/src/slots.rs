@@ -71,30 +71,42 @@ impl Slots {
         Ok(slots)
     }
 
-    pub fn len(&self) -> usize {
-        self.uids.len()
-    }
-
-    /// cuDNN's variant pack. `pointers` is room for [`Self::len`] of them, so that nothing is allocated here.
-    pub fn pack(
+    /// cuDNN's variant pack, which is left in `last`. The one there is kept if it has the same pointers.
+    pub fn pack<'last>(
         &self,
         cudnn: Cudnn,
         given: impl Fn(i64) -> Result<*mut c_void>,
         workspace: *mut c_void,
-        pointers: &mut [Pointer],
-    ) -> Result<Descriptor> {
-        for (source, pointer) in self.sources.iter().zip(&mut *pointers) {
-            pointer.0 = match source {
-                Source::Given(uid) => given(*uid)?,
-                Source::Own(memory) => memory.pointer(),
+        Pack { pointers, descriptor }: &'last mut Pack,
+    ) -> Result<&'last Descriptor> {
+        // A failure below must leave no descriptor beside other pointers than its own.
+        let mut last = descriptor.take();
+        pointers.resize(self.uids.len() + 1, Pointer::default());
+        for (at, pointer) in pointers.iter_mut().enumerate() {
+            let new = match self.sources.get(at) {
+                Some(Source::Given(uid)) => given(*uid)?,
+                Some(Source::Own(memory)) => memory.pointer(),
+                None => workspace,
             };
+            last = last.filter(|_| pointer.0 == new);
+            pointer.0 = new;
         }
-        Descriptor::new(cudnn, kind!(VARIANT_PACK), "")?
-            .set(attr!(VARIANT_PACK_UNIQUE_IDS), &self.uids)?
-            .set(attr!(VARIANT_PACK_DATA_POINTERS), pointers)?
-            .set(attr!(VARIANT_PACK_WORKSPACE), &[workspace])?
-            .finalize_unshared()
+        let new = || {
+            Descriptor::new(cudnn, kind!(VARIANT_PACK), "")?
+                .set(attr!(VARIANT_PACK_UNIQUE_IDS), &self.uids)?
+                .set(attr!(VARIANT_PACK_DATA_POINTERS), &pointers[..self.uids.len()])?
+                .set(attr!(VARIANT_PACK_WORKSPACE), &[workspace])?
+                .finalize_unshared()
+        };
+        Ok(descriptor.insert(last.map_or_else(new, Ok)?))
     }
+}
+
+/// A variant pack with its pointers, of which the workspace's is the last.
+#[derive(Debug, Default)]
+pub(crate) struct Pack {
+    pointers: Vec<Pointer>,
+    pub descriptor: Option<Descriptor>,
 }
 
 /// An address that only cuDNN follows.

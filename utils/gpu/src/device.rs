@@ -20,6 +20,8 @@ pub struct DeviceInfo {
     pub sm_count: u32,
     /// Bytes of device memory.
     pub memory: u64,
+    /// The bytes that this memory can move in a second, by its clock and its bus.
+    pub bandwidth: u64,
     /// The most bytes of shared memory that one block may have.
     pub shared_memory: u32,
     /// The UUID as `nvidia-smi` prints it.
@@ -49,6 +51,10 @@ impl DeviceInfo {
             sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             // SAFETY: `id` came from the driver.
             memory: unsafe { device::total_mem(id) }? as u64,
+            // The clock is in kHz with two transfers to a tick, and the bus is in bits.
+            bandwidth: 2000 / 8
+                * u64::from(attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?)
+                * u64::from(attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?),
             shared_memory: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             pci_address: format!(
                 "{:04x}:{:02x}:{:02x}.0",

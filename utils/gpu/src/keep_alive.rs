@@ -46,6 +46,17 @@ pub unsafe fn in_any_capture<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// Calls `work`, which loads libraries or kernels and queues nothing. That would otherwise break a capture that is under way.
+pub fn beside_any_capture<T>(work: impl FnOnce() -> T) -> Result<T> {
+    Driver::load()?.start()?;
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: `mode` outlives the call, which swaps it with this thread's.
+    let mut swap = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result();
+    swap()?;
+    let result = work();
+    Ok(swap().map(|()| result)?)
+}
+
 /// Whether the stream is in a recording's capture. It must be in no other.
 pub(crate) fn is_recording(stream: &CudaStream) -> Result<bool> {
     if stream.capture_status()? == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {

@@ -1,10 +1,21 @@
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-use cudarc::driver::{CudaFunction, CudaModule, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaFunction, CudaModule, DeviceRepr, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 
-use crate::{Buffer, Gpu, Nvrtc, Result, Source};
+use crate::{Buffer, Gpu, Nvrtc, Result, Source, TensorMap};
+
+type Loaded = HashMap<(usize, Source), Weak<CudaModule>>;
+/// The modules that are in use, by their context. Other streams and other sizes often need the same one.
+static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
+
+#[repr(transparent)]
+struct Maps([TensorMap; 4]);
+
+// SAFETY: it is plain bytes, laid out as a C struct of four maps.
+unsafe impl DeviceRepr for Maps {}
 
 /// Compiled source, loaded on one GPU.
 #[derive(Debug, Clone)]
@@ -16,8 +27,16 @@ pub struct Module {
 impl Module {
     /// Compiles `source` for `gpu` and loads it.
     pub fn compile(gpu: &Gpu, nvrtc: &Nvrtc, source: &Source) -> Result<Self> {
-        let cubin = nvrtc.compile(source, gpu.info().arch)?;
-        let module = gpu.stream().context().load_module(Ptx::from_binary(cubin))?;
+        let (context, loaded) =
+            (gpu.stream().context(), || LOADED.lock().unwrap_or_else(PoisonError::into_inner));
+        let key = (context.cu_ctx().addr(), source.clone());
+        if let Some(module) = loaded().get(&key).and_then(Weak::upgrade) {
+            return Ok(Module { gpu: gpu.clone(), module });
+        }
+        let module =
+            context.load_module(Ptx::from_binary(nvrtc.compile(source, gpu.info().arch)?))?;
+        loaded().retain(|_, module| module.strong_count() > 0);
+        loaded().insert(key, Arc::downgrade(&module));
         Ok(Module { gpu: gpu.clone(), module })
     }
 
@@ -81,11 +100,27 @@ impl Kernel {
     /// `arguments` must match the kernel's parameters, and the kernel must stay inside the buffers
     /// among them, which must belong to this GPU's stream.
     pub unsafe fn launch(&self, size: Launch, arguments: &[Argument]) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.launch_with(size, arguments, None) }
+    }
+
+    /// Like [`Self::launch`], for a kernel whose last parameter is a struct of four maps.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], which also holds for the maps' tensors.
+    pub unsafe fn launch_with(
+        &self,
+        size: Launch,
+        arguments: &[Argument],
+        maps: Option<[TensorMap; 4]>,
+    ) -> Result<()> {
+        let maps = maps.map(Maps);
         crate::keep_for_recording(self);
         let mut launch = self.gpu.stream().launch_builder(&self.function);
         for Argument(bits) in arguments {
             launch.arg(bits);
         }
+        maps.as_ref().map(|maps| launch.arg(maps));
         let config = LaunchConfig {
             grid_dim: (size.blocks, 1, 1),
             block_dim: (size.threads, 1, 1),

@@ -230,30 +230,39 @@ class Graph:
     def defects(self, cudnn_version: int) -> list[str]: ...
 
 @final
-class CausalKernels:
+class CausalPass:
     def __new__(
         cls,
         place: Sequence[int],
         sizes: Sequence[int],
         dtype: object,
-        channels_last: bool,
-        silu: bool,
-        deterministic: bool,
-        proj_width: int | None,
-    ) -> CausalKernels: ...
-    def launch(self, tensors: Sequence[tuple[int, int]]) -> None: ...
+        is_backward: bool,
+        *,
+        silu: bool = False,
+        channels_last: bool = False,
+        f32_weights: bool = False,
+        slice: Sequence[int] | None = None,
+        is_numbered: bool = False,
+        proj_width: int | None = None,
+    ) -> CausalPass: ...
+    @property
+    def parts(self) -> int: ...
+    def launch(self, tensors: Sequence[int], part_stride: int, numbers: int) -> None: ...
 
 @final
 class CausalUpdate:
     def __new__(
         cls,
         place: Sequence[int],
-        dim: int,
-        width: int,
+        sizes: Sequence[int],
         dtype: object,
+        *,
         silu: bool,
+        x_strides: Sequence[int],
+        states: Sequence[int],
+        state_strides: Sequence[int],
         f32_weights: bool,
+        has_rings: bool,
+        is_aligned: bool,
     ) -> CausalUpdate: ...
-    def launch(
-        self, strided: Sequence[tuple[int, Sequence[int], Sequence[int]]], packed: Sequence[int]
-    ) -> None: ...
+    def launch(self, addresses: Sequence[int]) -> None: ...

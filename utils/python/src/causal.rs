@@ -1,33 +1,51 @@
 //! Our causal conv1d kernels, for `cudnn_samples.torch`. It checks the tensors, and passes their addresses.
 
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
 use causal_kernels::{
-    Activation, B2b, B2bGradients, B2bInputs, Conv1d, Element, Gradients, InputGradients, Inputs,
-    Kernels, Layout, Sizes, Strided, Update,
+    Activation, B2b, Conv1d, Decoding, Direction, Element, Foreign, Layout, Machine, Pass,
+    Schedule, Sizes, Update,
 };
 use cudnn::Needs;
-use gpu::{Buffer, Gpu, Nvrtc};
-use itertools::Either::{self, Left, Right};
-use itertools::Itertools;
+use gpu::{Gpu, Module, Nvrtc, Source};
 use pyo3::prelude::*;
 
 use crate::devices::{self, KeepCurrent};
 use crate::dlpack::dtype_named;
 use crate::errors::{CudnnError, Raise, invalid};
 
-/// The kernels of one problem on one stream.
-#[pyclass(module = "cudnn_samples._native", frozen)]
-pub struct CausalKernels {
-    gpu: Gpu,
-    kernels: Either<Kernels<Conv1d>, Kernels<B2b>>,
+/// A GPU's number and a stream.
+type Place = [usize; 2];
+
+static TOOLS: Mutex<BTreeMap<Place, (Gpu, Nvrtc)>> = Mutex::new(BTreeMap::new());
+
+fn tools(py: Python, place @ [device, stream]: Place) -> PyResult<(Gpu, Nvrtc)> {
+    let known = || TOOLS.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(tools) = known().get(&place) {
+        return Ok(tools.clone());
+    }
+    let (gpu, cudnn) = (devices::gpu(device, stream)?, devices::cudnn(py, Needs::default())?);
+    let library =
+        cudnn.nvrtc().ok_or_else(|| CudnnError::new_err("there is no NVRTC to compile with"))?;
+    let nvrtc = cudnn::search::kernel_folder()
+        .into_iter()
+        .fold(Nvrtc::open(library).raise()?, Nvrtc::with_cache);
+    Ok(known().entry(place).or_insert((gpu, nvrtc)).clone())
 }
 
-fn tools(py: Python, [device, stream]: [usize; 2]) -> PyResult<(Gpu, Nvrtc)> {
-    let (gpu, cudnn) = (devices::gpu(device, stream)?, devices::cudnn(py, Needs::default())?);
-    let nvrtc = Nvrtc::open(
-        cudnn.nvrtc().ok_or_else(|| CudnnError::new_err("there is no NVRTC to compile with"))?,
-    )
-    .raise()?;
-    Ok((gpu, cudnn::search::kernel_folder().into_iter().fold(nvrtc, Nvrtc::with_cache)))
+/// Gives what `make` makes. Its source stays loaded for good, since a CUDA graph may replay it at any time.
+fn compiled<T>(
+    py: Python,
+    place: Place,
+    make: impl FnOnce(&Gpu, &Nvrtc) -> gpu::Result<(T, Source)>,
+) -> PyResult<T> {
+    let (_current, compile) = (KeepCurrent::new(), || {
+        let (gpu, nvrtc) = tools(py, place)?;
+        let (made, source) = make(&gpu, &nvrtc).raise()?;
+        Module::compile(&gpu, &nvrtc, &source).map(std::mem::forget).map(|()| made).raise()
+    });
+    gpu::beside_any_capture(compile).raise()?
 }
 
 fn problem(
@@ -42,13 +60,12 @@ fn problem(
         other => return Err(invalid(format!("the causal kernels take no {other}"))),
     };
     let activation = if silu { Activation::Silu } else { Activation::Identity };
-    let problem = Conv1d {
+    Ok(Conv1d {
         sizes: Sizes { batch, dim, seq_len, element },
         width,
         layout: Layout::Ncw,
         activation,
-    };
-    problem.validate().raise().map(|()| problem)
+    })
 }
 
 /// The decode step of one layer on one stream.
@@ -58,87 +75,88 @@ pub struct CausalUpdate(Update);
 #[pymethods]
 impl CausalUpdate {
     #[new]
+    #[pyo3(signature = (place, sizes, dtype, *, silu, x_strides, states, state_strides, f32_weights, has_rings, is_aligned))]
     fn new(
         py: Python,
-        place: [usize; 2],
-        dim: u64,
-        width: u64,
+        place: Place,
+        sizes: [u64; 4],
         dtype: &Bound<PyAny>,
         silu: bool,
+        x_strides: [u64; 3],
+        states: [u64; 2],
+        state_strides: [u64; 3],
         f32_weights: bool,
+        has_rings: bool,
+        is_aligned: bool,
     ) -> PyResult<Self> {
-        let (_current, (gpu, nvrtc)) = (KeepCurrent::new(), tools(py, place)?);
-        Update::new(&gpu, &nvrtc, &problem([1, dim, 1, width], dtype, silu)?, f32_weights)
-            .map(CausalUpdate)
-            .raise()
+        let conv = problem(sizes, dtype, silu)?;
+        let step =
+            Decoding { conv, x_strides, states, state_strides, f32_weights, has_rings, is_aligned };
+        compiled(py, place, |gpu, nvrtc| {
+            Ok((CausalUpdate(Update::new(gpu, nvrtc, step)?), step.source(Machine::of(gpu))?))
+        })
     }
 
-    /// x and the states are each an address, a shape and strides.
-    fn launch(&self, strided: [(u64, [u64; 3], [u64; 3]); 2], packed: [u64; 5]) -> PyResult<()> {
+    fn launch(&self, addresses: [u64; 7]) -> PyResult<()> {
         let _current = KeepCurrent::new();
-        let [x, states] = strided.map(|(address, [entries, _, steps], strides)| Strided {
-            address,
-            entries,
-            steps,
-            strides,
-        });
-        // SAFETY: the one caller has checked the tensors, and keeps this kernel for good.
-        unsafe { gpu::in_any_capture(|| self.0.launch(x, states, packed)) }.raise()
+        // SAFETY: the one caller has checked the tensors, which a CUDA graph of PyTorch's keeps alive.
+        unsafe { gpu::in_any_capture(|| self.0.launch(addresses)) }.raise()
     }
 }
 
+/// One direction of one problem on one stream.
+#[pyclass(module = "cudnn_samples._native", frozen)]
+pub struct CausalPass(Pass);
+
 #[pymethods]
-impl CausalKernels {
+impl CausalPass {
     /// With a `proj_width` it is a back-to-back block, and `sizes` ends in the mixer's width.
     #[new]
+    #[pyo3(signature = (
+        place, sizes, dtype, is_backward, *,
+        silu=false, channels_last=false, f32_weights=false, slice=None, is_numbered=false, proj_width=None
+    ))]
     fn new(
         py: Python,
-        place: [usize; 2],
+        place: Place,
         sizes: [u64; 4],
         dtype: &Bound<PyAny>,
-        channels_last: bool,
+        is_backward: bool,
         silu: bool,
-        deterministic: bool,
+        channels_last: bool,
+        f32_weights: bool,
+        slice: Option<[u64; 3]>,
+        is_numbered: bool,
         proj_width: Option<u64>,
     ) -> PyResult<Self> {
-        let (_current, (gpu, nvrtc)) = (KeepCurrent::new(), tools(py, place)?);
-        let conv = Conv1d {
-            layout: if channels_last { Layout::Nwh } else { Layout::Ncw },
-            ..problem(sizes, dtype, silu)?
-        };
-        let kernels = match proj_width.map(|proj_width| B2b {
+        let layout = if channels_last { Layout::Nwh } else { Layout::Ncw };
+        let conv = Conv1d { layout, ..problem(sizes, dtype, silu)? };
+        let block = proj_width.map(|proj_width| B2b {
             sizes: conv.sizes,
             proj_width,
             mixer_width: conv.width,
-        }) {
-            None => Left(Kernels::new(&gpu, &nvrtc, conv).deterministic(deterministic)),
-            Some(block) => Right(Kernels::new(&gpu, &nvrtc, block).deterministic(deterministic)),
-        };
-        Ok(CausalKernels { gpu, kernels })
+        });
+        let direction = if is_backward { Direction::Backward } else { Direction::Forward };
+        compiled(py, place, |gpu, nvrtc| {
+            let (foreign, machine) =
+                (Foreign { f32_weights, slice, is_numbered }, Machine::of(gpu));
+            let schedule = match block {
+                Some(block) => Schedule::b2b(&block, direction, machine)?,
+                None => Schedule::foreign(&conv, foreign, direction, machine)?,
+            };
+            let source = schedule.source().clone();
+            Ok((CausalPass(Pass::new(gpu, nvrtc, schedule)?), source))
+        })
     }
 
-    /// Queues the pass that takes so many tensors. Each is packed, and given as its address and its bytes.
-    fn launch(&self, tensors: Vec<(u64, usize)>) -> PyResult<()> {
-        // SAFETY: the one caller passes live tensors, which PyTorch frees in the stream's order.
-        let buffer = |(address, bytes)| unsafe { Buffer::from_raw(&self.gpu, address, bytes) };
-        let (_current, all) = (KeepCurrent::new(), tensors.into_iter().map(buffer).collect_vec());
-        let at = |index: usize| all[index].clone();
-        let plain = || Inputs { x: at(0), w: at(1), b: at(2) };
-        let block = || B2bInputs { x: at(0), w_proj: at(1), w_mixer: at(2), skip: at(3) };
-        let launch = || match (&self.kernels, &all[..]) {
-            (Left(kernels), [_, _, _, y]) => kernels.forward(&plain(), y),
-            (Left(kernels), [_, _, _, dy, _, _, _]) => {
-                let to = InputGradients { dx: at(4), dw: at(5), db: at(6) };
-                kernels.backward(&plain(), dy, &to, Gradients::Overwrite)
-            }
-            (Right(kernels), [_, _, _, _, y, y_gated]) => kernels.forward(&block(), y, y_gated),
-            (Right(kernels), [_, _, _, _, y, dy, _, _, _, _]) => {
-                let to = B2bGradients { dx: at(6), dw_proj: at(7), dw_mixer: at(8), dskip: at(9) };
-                kernels.backward(&block(), [y, dy], &to, Gradients::Overwrite)
-            }
-            _ => Err(gpu::Error::Invalid(format!("no pass takes {} tensors", all.len()))),
-        };
-        // SAFETY: PyTorch's CUDA graph keeps the tensors that it captured, and the caller keeps these kernels.
-        unsafe { gpu::in_any_capture(launch) }.raise()
+    #[getter]
+    fn parts(&self) -> u64 {
+        self.0.parts()
+    }
+
+    fn launch(&self, tensors: Vec<u64>, part_stride: u64, numbers: u64) -> PyResult<()> {
+        let _current = KeepCurrent::new();
+        // SAFETY: the one caller has checked the tensors, which a CUDA graph of PyTorch's keeps alive.
+        unsafe { gpu::in_any_capture(|| self.0.launch_raw(&tensors, part_stride, numbers)) }.raise()
     }
 }

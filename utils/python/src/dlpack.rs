@@ -156,6 +156,12 @@ impl<'py> Array<'py> {
         stream: Option<usize>,
     ) -> PyResult<(Described, Bound<'py, PyAny>, u64)> {
         let py = object.py();
+        // PyTorch keeps such a sign beside the memory, and DLPack leaves it out.
+        if let Some(is_negated) = object.getattr_opt(intern!(py, "is_neg"))?
+            && is_negated.call0()?.is_truthy()?
+        {
+            return Err(invalid("it is a negated view: call resolve_neg()"));
+        }
         if let Some(describe) = exchange(object).and_then(|table| table.describe) {
             let mut tensor = std::mem::MaybeUninit::uninit();
             // SAFETY: the table is this object's type's, and the call fills `tensor` if it gives 0.

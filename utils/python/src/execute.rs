@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
-use cudnn::{Handle, Plan, TensorInfo, TensorRole};
+use cudnn::{Binding, Handle, Plan, TensorInfo, TensorRole};
 use gpu::Buffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -83,8 +83,9 @@ pub fn execute(
         tensors.iter().find_map(|(_, object)| dlpack::current_stream(&object, ordinal).transpose())
     };
     let stream = stream.map(Ok).or_else(current).unwrap_or(Ok(0))?;
-    let (mut pointers, mut arrays, mut numbers, mut uses) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (count, mut numbers) = (tensors.len(), Vec::new());
+    let (mut pointers, mut arrays, mut uses) =
+        (Vec::with_capacity(count), Vec::with_capacity(count), Vec::with_capacity(count));
     for (key, object) in tensors {
         let tensor @ TensorInfo { name, spec, uid, .. } =
             key.extract::<Key>()?.find(graph.source())?;
@@ -94,10 +95,20 @@ pub fn execute(
             }
             TensorRole::Scalar => {
                 let number = object
-                    .extract()
-                    .map_err(|_| PyTypeError::new_err(format!("{name} takes a number")))?;
+                    .extract::<i64>()
+                    .map(Binding::from)
+                    .or_else(|_| object.extract::<f64>().map(Binding::from));
+                let held = number
+                    .ok()
+                    .and_then(|number| number.as_scalar(spec.dtype()))
+                    .ok_or_else(|| {
+                        PyTypeError::new_err(format!(
+                            "{name} takes a number that {} can hold",
+                            spec.dtype()
+                        ))
+                    })?;
                 let mut bytes = [0; 8];
-                spec.dtype().encode(number, &mut bytes[..spec.dtype().bytes() as usize]);
+                bytes[..held.len()].copy_from_slice(&held);
                 numbers.push((*uid, u64::from_ne_bytes(bytes)));
             }
             _ => {

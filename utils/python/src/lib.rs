@@ -16,7 +16,7 @@ mod reference;
 mod _native {
     #[pymodule_export]
     use crate::{
-        causal::{CausalKernels, CausalUpdate},
+        causal::{CausalPass, CausalUpdate},
         errors::{CudnnError, NoPlanError},
         graph::{Graph, Tensor},
         plan::{Plan, Verdict},

@@ -21,10 +21,6 @@ fn values(TensorInfo { name, spec, .. }: &TensorInfo, object: &Bound<PyAny>) -> 
             spec.dims()
         )));
     }
-    // PyTorch can negate a tensor with a flag, which DLPack does not carry.
-    if object.hasattr("is_neg")? && object.call_method0("is_neg")?.is_truthy()? {
-        return Err(invalid(format!("{name} is a negated view: call resolve_neg()")));
-    }
     let reaches =
         || array.dims.iter().zip(&array.strides).map(|(&size, stride)| (size as i64 - 1) * stride);
     let (low, high): (i64, i64) =

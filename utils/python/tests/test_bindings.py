@@ -111,6 +111,24 @@ def test_a_mistake_names_its_tensor_and_leaves_the_graph_as_it_was():
     assert graph.reference({"x": image, "w": filters})["y"].shape == (2, 8, 5, 5)
 
 
+def test_a_negated_view_is_refused():
+    with pytest.raises(TypeError, match="x .* negated view"):
+        cs.Graph().tensor_like(torch.ones(2, 2, 2, dtype=torch.cfloat).conj().imag, name="x")
+
+
+def test_attention_in_fp8_takes_its_scales_by_name():
+    graph, qkv = cs.Graph(), torch.randn(3, 1, 2, 16, 64).to(torch.float8_e4m3fn)
+    tokens = [graph.tensor_like(it) for it in qkv]
+    o = graph.output(graph.attention(*tokens))
+    scales = {"descale_q": 1, "descale_k": 1, "descale_v": 2, "scale_s": 4, "descale_s": 0.25}
+    given = {name: torch.full([1] * 4, float(it)) for name, it in (scales | {"scale_o": 3}).items()}
+    results = graph.reference(given | dict(zip(tokens, qkv, strict=True)))
+    expected = 2 * torch.nn.functional.scaled_dot_product_attention(*qkv.double())
+    torch.testing.assert_close(torch.from_numpy(results[o]), 3 * expected)
+    assert results["amax_o"].item() == pytest.approx(expected.abs().max().item())
+    assert graph.plan("h100").tag
+
+
 def test_known_defects_are_avoided_unless_they_are_allowed():
     graph = cs.Graph()
     x, dy = graph.tensor([8, 32, 56, 56], "f32"), graph.tensor([8, 64, 28, 28], "f32")

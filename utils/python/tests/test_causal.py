@@ -23,7 +23,7 @@ def plain(x, weight, bias, activation, before=None):
 
 def strided(dice, shape, **options):
     """Channels first or last, and sometimes a slice of a larger tensor."""
-    (batch, dim, length), more = shape, dice.choice([0, 3])
+    (batch, dim, length), more = shape, dice.choice([0, 3, 8])
     if dice.random() < 0.5:
         return torch.randn(batch, length, dim + more, **options).mT[:, more:]
     return torch.randn(batch, dim, length + more, **options)[:, :, more:]
@@ -42,7 +42,7 @@ def assert_near(got, expected, dtype):
 @pytest.mark.parametrize("seed", range(24))
 def test_the_function_and_its_gradients_agree_with_f64(device, seed):
     dice = random.Random(seed)
-    batch, dim, length = dice.randint(1, 3), dice.choice([1, 5, 64]), dice.choice([1, 2, 77, 600])
+    batch, dim, length = dice.randint(1, 3), dice.choice([1, 5, 64, 64]), dice.choice([1, 2, 77, 600])
     width, dtype, activation = (
         dice.choice([1, 2, 4, 4, 9, 256]),
         dice.choice(TYPES),
@@ -60,6 +60,9 @@ def test_the_function_and_its_gradients_agree_with_f64(device, seed):
     )
     out = dice.choice([None, x.new_empty(batch, dim, width - 1)])
     results = causal_conv1d_fn(x, weight, bias, None, before, True, out, activation)
+    if before is None:
+        alone = [causal_conv1d_fn(x, weight, bias, activation=activation) for _ in range(2)]
+        results = alone[1], results[1]
     expected = plain(*theirs[:3], activation, theirs[3])
     gradients = [torch.randn_like(it) for it in results]
     torch.autograd.backward(results, gradients)
@@ -68,6 +71,45 @@ def test_the_function_and_its_gradients_agree_with_f64(device, seed):
     pairs = [(a.grad, b.grad) for a, b in zip(ours, theirs, strict=True) if a is not None]
     for got, right in [*zip(results, expected, strict=True), *pairs]:
         assert_near(got, right, dtype)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_packed_sequences_agree_with_each_on_its_own(device, seed):
+    dice = random.Random(seed)
+    dim, width, dtype = dice.choice([3, 136]), dice.choice([1, 3, 4, 8, 9]), dice.choice(TYPES)
+    lengths = [dice.choice([1, 2, 30, 200]) for _ in range(5)]
+    numbers = torch.tensor([0, 1, -1, 7, 8]).repeat_interleave(torch.tensor(lengths)).repeat(2, 1)
+    x = strided(dice, (2, dim, sum(lengths)), device=device, dtype=dtype)
+    weight = torch.randn(dim, width, device=device, dtype=dice.choice([dtype, torch.float32]))
+    ours = [it.requires_grad_() for it in (x, weight, torch.randn_like(weight[:, 0]))]
+    theirs, dy = wide(*ours), torch.randn_like(x)
+    parts = [plain(it, *theirs[1:], "silu")[0] for it in theirs[0].split(lengths, 2)]
+    expected = torch.cat(parts, 2) * (numbers >= 0)[:, None]
+
+    def run():
+        y = causal_conv1d_fn(*ours, numbers.to(device), activation="silu")
+        return y, *torch.autograd.grad(y, ours, dy)
+
+    right = expected, *torch.autograd.grad(expected, theirs, *wide(dy))
+    for is_deterministic in (True, False):
+        torch.use_deterministic_algorithms(is_deterministic)
+        first, second = run(), run()
+        assert not is_deterministic or all(map(torch.equal, first, second))
+        for got, wanted in zip(second, right, strict=True):
+            assert_near(got, wanted, dtype)
+
+
+@pytest.mark.parametrize("length, is_last", [(3, False), (4, False), (3, True), (8, True)])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_steps_of_one_token_continue_a_sequence(device, dtype, length, is_last):
+    x = torch.randn(3, 6, 1200, device=device, dtype=dtype).mT[:, 600:]
+    weight = torch.randn(600, 4, device=device, dtype=torch.float32 if length == 4 else dtype)
+    bias, slots = torch.randn_like(weight[:, 0]), torch.tensor([2, 0, -1], device=device).int()
+    states = x.new_zeros(4, length, 600).mT if is_last else x.new_zeros(4, 600, length)
+    steps = [causal_conv1d_update(it, states, weight, bias, "silu", None, slots) for it in x.unbind(2)]
+    expected = plain(*wide(x, weight, bias), "silu")[0] * torch.tensor([1, 1, 0])[:, None, None]
+    assert_near(torch.stack(steps, 2), expected, dtype)
+    assert torch.equal(states[2], F.pad(x[0], (2, 0))[:, -length:]) and not states[1::2].any()
 
 
 def test_packed_sequences_stay_apart_even_with_a_nan(device):
@@ -152,6 +194,10 @@ def test_the_operators_pass_opcheck_and_compile(device):
     torch.library.opcheck(
         causal_operators.forward, (x.requires_grad_(), weight.requires_grad_(), None, None, True)
     )
+    if device == "cuda":
+        shapes = [(2, 5, 3, 40), (5, 3, 3), (5, 9), (5,)]
+        inputs = [torch.randn(it, device=device, requires_grad=True) for it in shapes]
+        torch.library.opcheck(back_to_back.forward, inputs)
     compiled = torch.compile(causal_conv1d_fn, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(x, weight), causal_conv1d_fn(x, weight))
 

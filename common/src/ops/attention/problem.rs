@@ -248,6 +248,11 @@ impl AttentionFlags {
 }
 
 impl Attend {
+    /// The same, with every sequence cut to this length.
+    pub fn with_length(&self, length: u64) -> Attend {
+        Attend { lengths: Some(Sizes(vec![length; self.batch as usize])), ..self.clone() }
+    }
+
     /// A bias's leading sizes in their shortest spelling.
     fn bias_shape_of(&self, mut shape: Sizes) -> Result<Option<Sizes>, Invalid> {
         let full = [self.batch, self.heads, self.seq_len];

@@ -208,7 +208,7 @@ fn call_doctor(bin_dir: &Path, args: &Args, asked: &[Device], on_gpus: bool) -> 
     } else {
         doctor.arg("--no-gpu");
     }
-    let finished = child::run(&mut doctor, Duration::from_secs(600))?;
+    let finished = child::run(child::with_one_queue(&mut doctor), Duration::from_secs(600))?;
     if child::interrupted() {
         let finding = Finding::error("interrupted", "the run was interrupted", "Start it again.");
         return Ok(Checkup { findings: vec![finding], ..Checkup::default() });

@@ -118,7 +118,7 @@ impl Runner<'_> {
         command.args(&task.arguments).arg("--device").arg(device.to_string()).args(&self.shared);
         command.args(self.errata.iter().filter(|_| !task.name.starts_with(DEFECT)));
         let line = child::shell_line([command.get_program()].into_iter().chain(command.get_args()));
-        command
+        child::with_one_queue(&mut command)
             .arg("--json")
             .env("XDG_CACHE_HOME", &self.cache)
             .env_remove(common::run::arguments::ERRATA_VARIABLE);

@@ -3,7 +3,7 @@
 use cudnn::causal::{Activation, Conv1d, Element, Layout, Sizes};
 use gpu::{Error, Launch, Result, Source};
 
-use crate::cut::{Cut, Machine};
+use crate::cut::{Cut, FILTERS, Machine};
 use crate::schedule::{self, SHORT, SLIDER};
 
 const STATES: &str = include_str!("../../kernels/states.cuh");
@@ -101,7 +101,11 @@ impl Variant {
     pub fn source(&self, machine: Machine) -> Result<Source> {
         let (mut cut, Layer { width, activation, .. }) = (self.cut(1, machine), self.layer);
         cut.access = if self.alignment < 4 { "RAGGED" } else { "EVEN" };
-        cut.defines.extend([("WIDTH", width), ("SILU", (activation == Activation::Silu).into())]);
+        cut.defines.extend([
+            ("WIDTH", width),
+            ("SILU", (activation == Activation::Silu).into()),
+            ("TAPS_FIRST", 1),
+        ]);
         cut.defines.extend(["X_STRIDE", "Y_STRIDE", "DX_STRIDE"].into_iter().zip(self.strides));
         Ok(cut.schedule(self.layer.over(1).sizes, self.kind == Kind::Backward, machine)?.source)
     }
@@ -126,8 +130,12 @@ impl Variant {
             &self.layer.over(tokens),
             self.kind == Kind::Backward,
             machine,
-            self.widest(),
+            self.alignment,
+            false,
         );
-        Cut { files: &[SLIDER, STATES, include_str!("../../kernels/packed.cu")], ..columns }
+        Cut {
+            files: &[FILTERS, SLIDER, STATES, include_str!("../../kernels/packed.cu")],
+            ..columns
+        }
     }
 }

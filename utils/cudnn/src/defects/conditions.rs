@@ -115,6 +115,16 @@ pub(super) fn learns_bias_after_change(Attending { options, .. }: &Attending) ->
     options.learned_bias().is_some() && (options.softcap.is_some() || options.change.is_some())
 }
 
+pub(super) fn is_fp8(call: &Attending) -> bool {
+    call.q.spec.dtype().bits() == 8
+}
+
+pub(super) fn changes_scores(Attending { options, .. }: &Attending) -> bool {
+    options.bias.or(options.slopes).is_some()
+        || options.softcap.is_some()
+        || options.change.is_some()
+}
+
 pub(super) fn state_full_lengths(graph: &mut GraphBuilder) {
     for call in graph.attentions.iter_mut().filter(|call| call.saved.is_some()) {
         call.states_full_lengths = call.options.lengths.is_none();

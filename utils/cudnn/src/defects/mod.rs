@@ -15,6 +15,7 @@ mod conditions;
 mod defect;
 mod graphs;
 mod known;
+mod known_attention;
 mod plans;
 #[cfg(test)]
 mod tests;

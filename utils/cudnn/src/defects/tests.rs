@@ -82,6 +82,20 @@ fn attention(
 const PACKED: [&[u64]; 2] = [&[256, 128, 16, 1], &[16, 8, 1, 1]];
 
 #[test]
+fn a_capped_bias_is_met_only_if_it_is_learned_and_a_kernel_cache_always() {
+    let capped = |bias_is_fixed| {
+        attention(true, 128, PACKED, |graph, options| {
+            options.bias = Some(graph.tensor("bias", spec(DataType::Bf16, &[1, 2, 8, 128])));
+            (options.softcap, options.bias_is_fixed) = (Some(2.0), bias_is_fixed);
+        })
+    };
+    assert_eq!(ids(&capped(false), 91900), ["attention-bias-gradient-capped"]);
+    assert!(ids(&capped(true), 91900).is_empty());
+    let cached = attention(false, 128, PACKED, |graph, _| _ = graph.dynamic_shapes());
+    assert_eq!(ids(&cached, 91900), ["attention-kernel-cache-keeps-sizes"]);
+}
+
+#[test]
 fn what_the_frontend_refuses_is_met_on_its_versions_alone() {
     let met = |graph: &GraphBuilder, id: &str, versions: &[u32]| {
         versions.iter().map(|&cudnn| ids(graph, cudnn).contains(&id)).collect::<Vec<_>>()

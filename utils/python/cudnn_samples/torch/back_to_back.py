@@ -5,14 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .causal_kernels import common_type, launch, packed
+from .._native import CausalPass
+from .causal_kernels import common_type, packed, place, sum_gradients
+from .causal_operators import remembered
 
 MAX_PROJ_WIDTH = 32
 
 
-def _launch(tensors: list[Tensor]) -> None:
-    (batch, dim, _, length), w_proj, w_mixer = tensors[0].shape, *tensors[1:3]
-    launch(tensors, (batch, dim, length, w_mixer.shape[1]), proj_width=w_proj.shape[2])
+def _kernel(inputs: list[Tensor], is_backward: bool) -> CausalPass:
+    (batch, dim, _, length), w_proj, w_mixer = inputs[0].shape, *inputs[1:3]
+    call = (place(inputs[0]), (batch, dim, length, w_mixer.shape[1]), inputs[0].dtype, is_backward)
+    width = w_proj.shape[2]
+    return remembered((*call, width), lambda: CausalPass(*call, proj_width=width))
 
 
 def _results(x: Tensor, *weights: Tensor) -> list[Tensor]:
@@ -24,18 +28,18 @@ def forward(x: Tensor, w_proj: Tensor, w_mixer: Tensor, skip: Tensor) -> list[Te
     """The mixer's result, which the backward pass needs, and the gated one."""
     inputs = [x, w_proj, w_mixer, skip]
     results = _results(*inputs)
-    _launch([*(packed(it, results[0].dtype) for it in inputs), *results])
+    inputs = [packed(it, results[0].dtype) for it in inputs]
+    _kernel(inputs, False).launch([it.data_ptr() for it in inputs + results], 0, 0)
     return results
 
 
 @torch.library.custom_op("cudnn_samples::b2b_causal_conv1d_backward", mutates_args=())
 def backward(inputs: list[Tensor], y: Tensor, dy: Tensor) -> list[Tensor]:
-    dtypes = [y.dtype] + [torch.float32] * 3
-    gradients = [
-        y.new_empty(it.shape, dtype=dtype) for it, dtype in zip(inputs, dtypes, strict=True)
-    ]
-    _launch([*(packed(it, y.dtype) for it in (*inputs, y, dy)), *gradients])
-    return [gradient.to(it.dtype) for gradient, it in zip(gradients, inputs, strict=True)]
+    tensors, sizes = [packed(it, y.dtype) for it in (*inputs, y, dy)], [it.numel() for it in inputs]
+    dx = torch.empty_like(tensors[0])
+    sums = sum_gradients(_kernel(tensors, True), [*tensors, dx], sizes[1:]).split(sizes[1:])
+    both = zip(sums, inputs[1:], strict=True)
+    return [dx.to(inputs[0].dtype), *(a.view(b.shape).to(b.dtype, copy=True) for a, b in both)]
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: list[Tensor]) -> None:  # noqa: ANN401

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import back_to_back
 from . import causal_operators as operators
-from .causal_kernels import is_native
+from .causal_kernels import Convolve, Update, form, is_native, place
 
 
 def _require(
@@ -46,6 +46,16 @@ def _is_silu(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | N
     return activation is not None
 
 
+def _run(
+    call: Convolve, x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, silu: bool
+) -> Tensor:
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return operators.with_gradients(x, weight, bias, seq_idx, silu, call)
+    return call.forward(x, weight, bias, seq_idx)
+
+
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -62,6 +72,11 @@ def causal_conv1d_fn(
     A negative number marks padding, whose result is zero. States are (batch, dim, width − 1): the
     samples before x, and the last ones with x. `activation` is None, "silu" or "swish".
     """
+    key = None
+    if initial_states is None and not return_final_states and operators.is_eager(x, weight, bias):
+        key = (form(x), form(weight), form(bias), form(seq_idx), activation, place(x))
+        if call := operators.known_calls.get(key):
+            return _run(call, x, weight, bias, seq_idx, activation is not None)
     is_silu = _is_silu(x, weight, bias, activation)
     (batch, dim, length), kept = x.shape, weight.shape[1] - 1
     _require("seq_idx", seq_idx, x, (batch, length), INTEGERS)
@@ -69,10 +84,14 @@ def causal_conv1d_fn(
     _require("final_states_out", final_states_out, x, (batch, dim, kept), FLOATS)
     if seq_idx is not None and (initial_states is not None or return_final_states):
         raise ValueError("packed sequences (seq_idx) have no initial or final states")
+    if key and is_native(x, weight, seq_idx):
+        call = operators.remembered(key, lambda: Convolve(x, weight, bias, seq_idx, is_silu))
+        return _run(call, x, weight, bias, seq_idx, is_silu)
     if initial_states is None:
         y = operators.forward(x, weight, bias, seq_idx, is_silu)
     else:
-        x = torch.cat([initial_states.to(x.dtype), x], 2)
+        both = [initial_states.to(x.dtype), x]
+        x = torch.cat([it.mT for it in both], 1).mT if x.stride(1) == 1 else torch.cat(both, 2)
         y = operators.forward(x, weight, bias, None, is_silu)[:, :, kept:]
     if not return_final_states:
         return y
@@ -97,6 +116,12 @@ def causal_conv1d_update(
     each entry uses that row of the state. One out of range is padding, whose result is zero.
     There is no gradient.
     """
+    inputs, key = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices), None
+    if operators.is_eager(x, weight, bias) and type(conv_state) is Tensor:
+        key = (*map(form, inputs), activation, place(x))
+        if call := operators.known_calls.get(key):
+            torch.autograd.graph.increment_version(conv_state)
+            return call(*inputs)
     tokens = x.unsqueeze(2) if x.dim() == 2 else x
     is_silu, (batch, dim, _) = _is_silu(tokens, weight, bias, activation), tokens.shape
     if conv_state.dim() != 3 or conv_state.shape[2] < weight.shape[1] - 1:
@@ -109,6 +134,8 @@ def causal_conv1d_update(
     _require("cache_seqlens", cache_seqlens, x, (batch,), INTEGERS)
     _require("conv_state_indices", conv_state_indices, x, (batch,), INTEGERS)
     with torch.no_grad():
+        if key and Update.takes(x, conv_state, weight):
+            operators.remembered(key, lambda: Update(*inputs, silu=is_silu))
         y = operators.update(
             tokens, conv_state, weight, bias, is_silu, cache_seqlens, conv_state_indices
         )

@@ -1,78 +1,57 @@
 """Causal conv1d as PyTorch operators, which choose between our kernels and the formulas."""
 
-import functools
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._native import CausalUpdate
 from . import causal_formulas as formulas
-from .causal_kernels import common_type, is_native, launch, packed, place
+from . import causal_kernels as kernels
+from .causal_kernels import form, is_native, place
 
-_update_kernel = functools.cache(CausalUpdate)
-
-
-def _is_channels_last(x: Tensor) -> bool:
-    return x.stride(1) == 1 and x.stride(2) != 1
-
-
-def _empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    if _is_channels_last(x):
-        return x.new_empty(x.mT.shape, dtype=dtype).mT
-    return x.new_empty(x.shape, dtype=dtype)
+T = TypeVar("T")
+# By the form of its inputs, which passed the checks, each call that our kernels take.
+known_calls: dict[Hashable, Any] = {}
 
 
-def _laid_out(tensor: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Packed and aligned, with no copy if it is already."""
-    is_packed = (tensor.mT if _is_channels_last(like) else tensor).is_contiguous()
-    if is_packed and tensor.dtype == dtype and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return _empty_like(like, dtype).copy_(tensor)
+def remembered(key: Hashable, make: Callable[[], T]) -> T:
+    if (call := known_calls.get(key)) is None:
+        if len(known_calls) > 4096:
+            known_calls.clear()
+        call = known_calls[key] = make()
+    return call
 
 
-def _inputs(x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-    """The kernels take one type, so where the weights have another, everything is f32."""
-    dtype, bias = common_type(x, weight, bias), x.new_zeros(len(weight)) if bias is None else bias
-    weight = weight.T if _is_channels_last(x) else weight
-    return [_laid_out(x, x, dtype), packed(weight, dtype), packed(bias, dtype)]
+def _convolve(inputs: tuple[Any, ...], silu: bool) -> kernels.Convolve:
+    key = (*map(form, inputs), silu, place(inputs[0]))
+    return remembered(key, lambda: kernels.Convolve(*inputs, silu=silu))  # type: ignore[misc]
+
+
+def _empty_like(x: Tensor) -> Tensor:
+    return kernels.empty_like(x, x.dtype, kernels.is_channels_last(x))
 
 
 @torch.library.custom_op("cudnn_samples::causal_conv1d", mutates_args=())
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, silu: bool
 ) -> Tensor:
-    if seq_idx is not None or not is_native(x, weight):
-        return _empty_like(x).copy_(formulas.forward(x, weight, bias, seq_idx, silu))
-    inputs = _inputs(x, weight, bias)
-    y = _empty_like(x, inputs[0].dtype)
-    launch([*inputs, y], (*x.shape, weight.shape[1]), _is_channels_last(x), silu)
-    return _laid_out(y, x, x.dtype)
+    inputs = (x, weight, bias, seq_idx)
+    if is_native(x, weight, seq_idx):
+        return _convolve(inputs, silu).forward(*inputs)
+    return _empty_like(x).copy_(formulas.forward(*inputs, silu))
 
 
 @torch.library.custom_op("cudnn_samples::causal_conv1d_backward", mutates_args=())
 def backward(
     dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, silu: bool
 ) -> list[Tensor]:
-    if seq_idx is not None or not is_native(x, weight):
-        dx, dweight, dbias = formulas.backward(dy, x, weight, bias, seq_idx, silu)
-        dx = _empty_like(x).copy_(dx)
-    else:
-        inputs = _inputs(x, weight, bias)
-        dy, dx = _laid_out(dy, x, inputs[0].dtype), _empty_like(x, inputs[0].dtype)
-        dweight, dbias = (x.new_empty(it.shape, dtype=torch.float32) for it in inputs[1:])
-        launch(
-            [*inputs, dy, dx, dweight, dbias],
-            (*x.shape, weight.shape[1]),
-            _is_channels_last(x),
-            silu,
-        )
-        dx, dweight = _laid_out(dx, x, x.dtype), dweight.T if _is_channels_last(x) else dweight
-    return [
-        dx,
-        weight.new_empty(weight.shape).copy_(dweight),
-        dbias.to((weight if bias is None else bias).dtype),
-    ]
+    """dx, and one tensor with the weight's gradient and then the bias's."""
+    inputs = (x, weight, bias, seq_idx)
+    if is_native(x, weight, seq_idx):
+        return _convolve(inputs, silu).backward(dy, *inputs)
+    dx, dweight, dbias = formulas.backward(dy, *inputs, silu)
+    return [_empty_like(x).copy_(dx), torch.cat([dweight.flatten(), dbias])]
 
 
 @torch.library.custom_op("cudnn_samples::causal_conv1d_update", mutates_args=["states"])
@@ -85,44 +64,71 @@ def update(
     positions: Tensor | None,
     slots: Tensor | None,
 ) -> Tensor:
+    inputs = (x, states, weight, bias, positions, slots)
+    if kernels.Update.takes(x, states, weight):
+        key = (*map(form, inputs), silu, place(x))
+        return remembered(key, lambda: kernels.Update(*inputs, silu=silu))(*inputs)
     y = x.new_empty(x.shape)
-    if not x.numel():
-        return y
-    if not is_native(x, weight) or states.dtype != x.dtype:
-        return y.copy_(formulas.update(x, states, weight, bias, silu, positions, slots))
-    dtype = common_type(x, weight, bias)
-    w, b = (it if it is None else it.to(dtype).contiguous() for it in (weight, bias))
-    slots, positions = (it if it is None else it.int().contiguous() for it in (slots, positions))
-    kernel = _update_kernel(place(x), *weight.shape, x.dtype, silu, dtype == torch.float32)
-    strided = [(it.data_ptr(), it.shape, it.stride()) for it in (x, states)]
-    kernel.launch(
-        strided, [0 if it is None else it.data_ptr() for it in (w, b, y, slots, positions)]
-    )
+    if x.numel():
+        y.copy_(formulas.update(x, states, weight, bias, silu, positions, slots))
     return y
 
 
 @backward.register_fake
-def _gradients_like(
-    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *_: object
-) -> list[Tensor]:
-    return [
-        _empty_like(x),
-        weight.new_empty(weight.shape),
-        (weight if bias is None else bias).new_empty(len(weight)),
-    ]
+def _gradients_like(dy: Tensor, x: Tensor, weight: Tensor, *_: object) -> list[Tensor]:
+    count, dtype = weight.numel() + weight.shape[0], torch.promote_types(x.dtype, torch.float32)
+    return [_empty_like(x), x.new_empty(count, dtype=dtype)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ANN401
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:  # noqa: ANN401
     ctx.save_for_backward(*inputs[:4])
     ctx.silu = inputs[4]
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
-    x, weight, bias, seq_idx = ctx.saved_tensors
-    dx, dweight, dbias = backward(dy, x, weight, bias, seq_idx, ctx.silu)
-    return dx, dweight, None if bias is None else dbias, None, None
+    x, weight, bias, seq_idx = inputs = ctx.saved_tensors
+    if is_eager(x, weight, bias) and is_native(x, weight, seq_idx) and not torch.is_grad_enabled():
+        dx, sums = _convolve(inputs, ctx.silu).backward(dy, *inputs)
+    else:
+        dx, sums = backward(dy, *inputs, ctx.silu)
+    is_alike = bias is None or bias.dtype == weight.dtype
+    dweight, dbias = (sums.to(weight.dtype) if is_alike else sums).split(
+        [weight.numel(), weight.shape[0]]
+    )
+    dbias = None if bias is None else dbias.to(bias.dtype)
+    return dx, dweight.view(weight.shape).to(weight.dtype), dbias, None, None, None
 
 
 forward.register_fake(lambda x, *_: _empty_like(x))
-forward.register_autograd(_differentiate, setup_context=_save)
+forward.register_autograd(lambda *both: _differentiate(*both)[:5], setup_context=_save)
 update.register_fake(lambda x, *_: x.new_empty(x.shape))
+
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+
+
+def is_eager(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether nothing watches this call, so that it may skip PyTorch's slow dispatch."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in _PLAIN
+        and type(weight) in _PLAIN
+        and type(bias) in _PLAIN
+        and x.is_cuda
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+        and not torch.autograd._profiler_enabled()
+    )
+
+
+class _Eager(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:  # noqa: ANN401
+        _save(ctx, inputs, None)
+        return inputs[5].forward(*inputs[:4])
+
+    backward = staticmethod(_differentiate)
+
+
+# It takes the operator's arguments and then their `Convolve`. `Function.apply` is a slower wrapper.
+with_gradients = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]

@@ -191,7 +191,7 @@ class Convolution(Problem):
         def with_mixing(x: Tensor, y: Tensor) -> Tensor:
             """A transform multiplies samples that no tap pairs, and its rounding stays behind."""
             sums, squares = _with_size(product, x, y)
-            of_x, of_y = (self._grouped(it).double().square_() for it in (x, y))
+            of_x, of_y = (self._grouped(it).double().square() for it in (x, y))
             unpaired = of_y.sum(-1)[:, :, None] * of_x.mean(-1)[:, None]
             return torch.stack([sums, squares.maximum(unpaired.view(*got.shape[:2], *ones))])
 

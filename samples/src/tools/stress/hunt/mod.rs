@@ -84,6 +84,7 @@ fn run(tally: &Mutex<Tally>) -> Result<()> {
     let until = SystemTime::now() + length;
     let share = || -> Result<()> {
         let mut command = Worker::own_command()?;
+        child::with_one_queue(&mut command);
         // The workers already fill the cores.
         command.env("RAYON_NUM_THREADS", "1");
         let (mut worker, mut result) = (Worker::new(command, args.time_limit), Ok(()));
