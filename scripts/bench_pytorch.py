@@ -6,7 +6,8 @@
     scripts/bench_pytorch.py --bin-dir target/release --transformer
 
 With --transformer it times attention, matmul, norms and a block in bf16, through their lessons.
-That takes five minutes, and a pattern after the flag picks some of the commands.
+They are checked side by side and timed in turn. A pattern after the flag picks some of them, and
+--jobs says how many are in memory at once. Each takes several GB on the GPU and on the host.
 With --advise our time is the best of the plans and the equivalent forms, conversions included.
 Convolutions are f16 and channels last. Both sides use PyTorch's cuDNN, GPU 0 and random data. They
 replay a CUDA graph of about 300 µs between CUDA events, rest every 15 ms, and take the median.
@@ -19,14 +20,17 @@ import argparse
 import ctypes
 import json
 import math
+import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import transformer_benchmarks
@@ -111,24 +115,38 @@ def pytorch_cudnn_folder() -> Path:
     return next(Path(line[line.index("/") :]).parent for line in mapped if "/libcudnn.so" in line)
 
 
-def compare_transformer(bin_dir: Path, only: str) -> int:
+def reports_in_turn(commands: list[list[str]]) -> Iterator[Json]:
+    """Each lesson stops itself before its first timing. Once all have, they go on one by one."""
+    started: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
+    environment = os.environ | {"CUDNN_SAMPLES_COMPANY": "stop"}
+    try:
+        for command in commands:
+            output = tempfile.TemporaryFile()  # noqa: SIM115
+            started.append((subprocess.Popen(command, stdout=output, env=environment), output))
+        for lesson, _ in started:
+            os.waitid(os.P_PID, lesson.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        for lesson, output in started:
+            lesson.send_signal(signal.SIGCONT)
+            lesson.wait()
+            output.seek(0)
+            yield json.load(output)
+    finally:
+        for lesson, _ in started:
+            lesson.kill()
+
+
+def compare_transformer(bin_dir: Path, only: str, jobs: int) -> int:
     print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}")
     print("| command | compared with | its µs | our µs | our speed |")
     print("| --- | --- | ---: | ---: | ---: |")
+    flags = ["--dtype", "bf16", "--device", "0", "--json", "--cudnn", str(pytorch_cudnn_folder())]
+    lines = list(filter(re.compile(only).search, transformer_benchmarks.COMMANDS))
+    commands = [[str(bin_dir / lesson), *own, *flags] for lesson, *own in map(str.split, lines)]
+    batches = (commands[first : first + jobs] for first in range(0, len(commands), jobs))
+    reports = [report for batch in batches for report in reports_in_turn(batch)]
     failures = 0
-    for line in filter(re.compile(only).search, transformer_benchmarks.COMMANDS):
-        lesson, *flags = line.split()
-        flags += [
-            "--dtype",
-            "bf16",
-            "--device",
-            "0",
-            "--json",
-            "--cudnn",
-            str(pytorch_cudnn_folder()),
-        ]
-        ran = subprocess.run([bin_dir / lesson, *flags], stdout=subprocess.PIPE, check=False)
-        report = json.loads(ran.stdout)
+    for line, report in zip(lines, reports, strict=True):
+        lesson = line.split()[0]
         failures += report["status"] != "passed"
         if report["status"] == "passed":
             for peer, ours, work in transformer_benchmarks.PEERS[lesson](report["problem"], report):
@@ -149,11 +167,13 @@ def main() -> int:
     parser.add_argument("--problems", type=Path, default=root / "benchmarks/resnet50.txt")
     parser.add_argument("--tune", default="3", metavar="SECONDS", help="0 for no tuning")
     parser.add_argument("--transformer", nargs="?", const=".", metavar="PATTERN")
+    parser.add_argument("--jobs", type=int, help="[default: one for each 8 GB of the GPU]")
     args, passed_on = parser.parse_known_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     if args.transformer:
-        return compare_transformer(args.bin_dir, args.transformer)
+        jobs = args.jobs or torch.cuda.mem_get_info()[0] // 8_000_000_000
+        return compare_transformer(args.bin_dir, args.transformer, max(jobs, 1))
 
     command = [args.bin_dir / "cudnn_profile", "--problems", args.problems, "--op", "all"]
     command += [] if args.tune == "0" else ["--tune", args.tune]

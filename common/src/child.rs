@@ -9,11 +9,18 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
+use gpu::Company;
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, getpid, kill_process, kill_process_group,
+    set_parent_process_death_signal, waitid,
+};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 const IS_CHILD: &str = "CUDNN_SAMPLES_CHILD";
+
+/// Tells a child that others share its GPU: `hurry`, or `stop`. See [`mind_company`].
+pub const COMPANY: &str = "CUDNN_SAMPLES_COMPANY";
 
 static INTERRUPTED: OnceLock<Arc<AtomicBool>> = OnceLock::new();
 
@@ -33,6 +40,16 @@ pub fn interrupted() -> bool {
 pub fn die_with_parent() {
     if std::env::var_os(IS_CHILD).is_some() {
         set_parent_process_death_signal(Some(Signal::KILL)).ok();
+    }
+}
+
+/// Told to `hurry`, this process spends next to nothing on timing. Told to `stop`, it does all else
+/// beside the others, stops itself before its first timing, and is continued when the GPU is free.
+pub fn mind_company() {
+    match std::env::var(COMPANY).as_deref() {
+        Ok("hurry") => Company::Hurry.keep(),
+        Ok("stop") => Company::Await(|| _ = kill_process(getpid(), Signal::STOP)).keep(),
+        _ => {}
     }
 }
 
@@ -85,8 +102,29 @@ pub struct Finished {
 
 /// Runs `command` for at most `limit`. Whatever it started ends with it.
 pub fn run(command: &mut Command, limit: Duration) -> io::Result<Finished> {
-    let (mut running, started) = (Running::start(command, Stdio::null())?, Instant::now());
+    run_in_turn(command, limit, || ())
+}
+
+/// The same for a child that may [stop itself](mind_company). It is continued once `turn` returns,
+/// and that value is kept until it has ended. The wait does not count towards its limit.
+pub fn run_in_turn<Turn>(
+    command: &mut Command,
+    limit: Duration,
+    turn: impl FnOnce() -> Turn,
+) -> io::Result<Finished> {
+    let (mut turn, mut _kept) = (Some(turn), None);
+    let may_stop = command.get_envs().any(|pair| pair == (COMPANY.as_ref(), Some("stop".as_ref())));
+    let (mut running, mut started) = (Running::start(command, Stdio::null())?, Instant::now());
+    let pid = Pid::from_child(&running.child);
+    let has_stopped = || {
+        let change = waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED | WaitIdOptions::NOHANG);
+        change.is_ok_and(|change| change.is_some())
+    };
     loop {
+        if let Some(turn) = turn.take_if(|_| may_stop && has_stopped()) {
+            (_kept, started) = (Some(turn()), Instant::now());
+            kill_process(pid, Signal::CONT)?;
+        }
         match running.ending(started, limit)? {
             Some(ending) => return running.finish(ending),
             None => thread::sleep(Duration::from_millis(2)),
@@ -176,6 +214,16 @@ mod tests {
         );
         assert!(shell("kill -SEGV $$", 60_000).ending.to_string().contains("SIGSEGV"));
         assert!(matches!(shell("sleep 600", 50).ending, Ending::TimedOut(_)));
+    }
+
+    #[test]
+    fn a_child_that_stops_goes_on_after_its_turn_has_come() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = Command::new("sh");
+        command.args(["-c", "kill -STOP $$; cat turn"]).current_dir(&folder).env(COMPANY, "stop");
+        let turn = || std::fs::write(folder.path().join("turn"), "given").unwrap();
+        let finished = run_in_turn(&mut command, Duration::from_secs(60), turn).unwrap();
+        assert_eq!((finished.ending.code(), &*finished.stdout), (Some(0), "given"));
     }
 
     #[test]

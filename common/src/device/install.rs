@@ -75,6 +75,7 @@ pub fn loads(location: &Location) -> bool {
 /// In the child of [`loads`], answers and exits. Every `main` calls this first.
 pub fn answer_parent() {
     child::die_with_parent();
+    child::mind_company();
     answer(LOADS, |folder| open(&Location { folder: folder.into(), source: "the search" }).is_ok());
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -18,7 +19,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(1800);
 impl Run {
     /// Runs this command again with more arguments, and keeps its result as a comparison.
     pub fn compare_in_new_process(&self, name: &str, more: &[&OsStr]) -> Result<Section> {
-        keep_result(self, name, finish(same_command(self, more)?)?)
+        keep_result(self, name, child::run(&mut same_command(self, more)?, TIME_LIMIT)?)
     }
 }
 
@@ -54,6 +55,7 @@ pub fn keep_result(run: &Run, name: &str, finished: Finished) -> Result<Section>
     Ok(main)
 }
 
-pub fn finish(mut command: Command) -> std::io::Result<Finished> {
-    child::run(&mut command, TIME_LIMIT)
+/// Runs a process that stops itself before it needs the GPU, and goes on once it has the `floor`.
+pub fn finish_in_turn(mut command: Command, floor: &Mutex<()>) -> std::io::Result<Finished> {
+    child::run_in_turn(command.env(child::COMPANY, "stop"), TIME_LIMIT, || floor.lock())
 }

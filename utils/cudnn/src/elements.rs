@@ -36,7 +36,7 @@ impl DataType {
     }
 
     /// Writes the nearest value into the bytes of one element. E4M3 and the integers saturate.
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, value: f64, bytes: &mut [u8]) {
         let whole = || value.round_ties_even();
         match self {
@@ -68,10 +68,11 @@ impl DataType {
     }
 
     /// Reads the element at the start of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn decode(self, bytes: &[u8]) -> f64 {
+        #[inline(always)]
         fn first<const N: usize>(bytes: &[u8]) -> [u8; N] {
-            std::array::from_fn(|at| bytes[at])
+            *bytes.first_chunk().expect("there is a whole element")
         }
         match self {
             F64 => f64::from_le_bytes(first(bytes)),
@@ -94,11 +95,18 @@ impl DataType {
     }
 
     /// The nearest value of this type.
-    #[inline]
+    #[inline(always)]
     pub fn round(self, value: f64) -> f64 {
-        let mut bytes = [0; 16];
-        self.encode(value, &mut bytes[..self.bytes() as usize]);
-        self.decode(&bytes)
+        match self {
+            F32 => (value as f32).into(),
+            F16 => HALF.decode(HALF.encode(value)),
+            Bf16 => BFLOAT.decode(BFLOAT.encode(value)),
+            _ => {
+                let mut bytes = [0; 16];
+                self.encode(value, &mut bytes[..self.bytes() as usize]);
+                self.decode(&bytes)
+            }
+        }
     }
 }
 

@@ -22,32 +22,37 @@ pub const E4M3: Format = Format { exponent_bits: 4, fraction_bits: 3, has_infini
 pub const E5M2: Format = Format { exponent_bits: 5, fraction_bits: 2, has_infinity: true };
 
 /// 2 to the power `exponent`, which must be in f64's normal range.
+#[inline(always)]
 pub const fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
 impl Format {
+    #[inline(always)]
     const fn sign_bit(self) -> u16 {
         1 << (self.exponent_bits + self.fraction_bits)
     }
 
     /// CUDA's conversions write this NaN, whatever the input's payload.
+    #[inline(always)]
     const fn nan(self) -> u16 {
         self.sign_bit() - 1
     }
 
     /// What a magnitude that is too large becomes: infinity, or else the largest number.
+    #[inline(always)]
     const fn overflow(self) -> u16 {
         if self.has_infinity { self.sign_bit() - (1 << self.fraction_bits) } else { self.nan() - 1 }
     }
 
     /// The exponent of the smallest normal number, which subnormals share.
+    #[inline(always)]
     const fn least_exponent(self) -> i32 {
         2 - (1 << (self.exponent_bits - 1))
     }
 
     /// The bits of the nearest value.
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, value: f64) -> u16 {
         if value.is_nan() {
             return self.nan();
@@ -70,21 +75,19 @@ impl Format {
     }
 
     /// The value of `bits`, exactly.
-    #[inline]
+    #[inline(always)]
     pub fn decode(self, bits: u16) -> f64 {
         let magnitude = bits & (self.sign_bit() - 1);
-        let field = i32::from(magnitude >> self.fraction_bits);
-        let fraction = magnitude & ((1 << self.fraction_bits) - 1);
+        // In an f64's place these bits mean the same, but for the exponent's bias.
+        let biased = f64::from_bits(u64::from(magnitude) << (52 - self.fraction_bits));
         let value = if magnitude > self.overflow() {
             f64::NAN
         } else if magnitude == self.overflow() && self.has_infinity {
             f64::INFINITY
         } else {
-            let significand = fraction | u16::from(field > 0) << self.fraction_bits;
-            let exponent = (field - 1).max(0) + self.least_exponent() - self.fraction_bits as i32;
-            f64::from(significand) * power_of_two(exponent)
+            biased * power_of_two(1022 + self.least_exponent())
         };
-        if bits & self.sign_bit() == 0 { value } else { -value }
+        f64::from_bits(value.to_bits() | u64::from(bits & self.sign_bit() != 0) << 63)
     }
 }
 

@@ -41,5 +41,6 @@ pub use kernel::{Argument, Kernel, Launch, Module};
 pub use lent::{Lent, Slice};
 pub use nvrtc::{Nvrtc, Source};
 pub use recording::Recording;
+pub use sharing::Company;
 pub use tensor_map::TensorMap;
 pub use timer::{Timer, Timing};

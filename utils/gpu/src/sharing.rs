@@ -1,5 +1,6 @@
 //! Noticing another process's work, which takes turns with ours and so spoils a timing.
 
+use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::{Gpu, Result};
@@ -9,6 +10,36 @@ const WAITED: Duration = Duration::from_micros(400);
 /// One or two waits may be the CPU's.
 const WAITS: u32 = 3;
 const QUIET: Duration = Duration::from_millis(2);
+
+static COMPANY: OnceLock<Company> = OnceLock::new();
+
+/// What a process that was started beside others does about its timings, which they would spoil.
+#[derive(Debug, Clone, Copy)]
+pub enum Company {
+    /// Nobody reads them, so each is one sample, with no graph and no rest.
+    Hurry,
+    /// This is called before the first, and returns once the others have left the GPU.
+    Await(fn()),
+}
+
+impl Company {
+    /// Holds for the whole process. Only the first call counts.
+    pub fn keep(self) {
+        COMPANY.get_or_init(|| self);
+    }
+
+    pub(crate) fn hurries() -> bool {
+        matches!(COMPANY.get(), Some(Company::Hurry))
+    }
+
+    /// Waits now, and not before the first timing.
+    pub fn await_turn() {
+        static AWAITED: Once = Once::new();
+        if let Some(Company::Await(wait)) = COMPANY.get() {
+            AWAITED.call_once(wait);
+        }
+    }
+}
 
 impl Gpu {
     /// Whether another process is keeping the GPU busy now. It waits for the stream, and takes 2 ms.

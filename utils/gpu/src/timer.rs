@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaEvent, sys};
 
-use crate::{Driver, Error, Gpu, Recording, Result};
+use crate::{Company, Driver, Error, Gpu, Recording, Result};
 
 /// Work shorter than this is repeated to about this length, far above the events' resolution.
 const SAMPLE_MICROS: f64 = 300.0;
@@ -28,7 +28,7 @@ impl<'work, E: From<Error>> Timer<'work, E> {
     /// Warms `work` up and prepares to time it. `work` must only queue on `gpu`'s stream.
     pub fn new(gpu: &Gpu, work: &'work dyn Fn() -> Result<(), E>) -> Result<Self, E> {
         let mut timer = Self::without_graph(gpu, work)?;
-        let estimate = timer.sample()?;
+        let estimate = if Company::hurries() { LONG_MICROS } else { timer.sample()? };
         if estimate < LONG_MICROS {
             let repeats = ((SAMPLE_MICROS / estimate).ceil() as usize).clamp(1, MAX_REPEATS);
             // Work that cannot be captured is still timed, launch by launch.
@@ -43,6 +43,7 @@ impl<'work, E: From<Error>> Timer<'work, E> {
             let with_timing = Some(sys::CUevent_flags::CU_EVENT_DEFAULT);
             gpu.stream().context().new_event(with_timing).map_err(Error::from)
         };
+        Company::await_turn();
         work()?;
         Ok(Timer { gpu: gpu.clone(), work, batch: None, events: [event()?, event()?] })
     }
@@ -114,6 +115,7 @@ impl Timing {
         rounds: usize,
         burst: Duration,
     ) -> Result<Vec<Timing>, E> {
+        let (rounds, burst) = if Company::hurries() { (1, Duration::MAX) } else { (rounds, burst) };
         let mut rested = Instant::now();
         let timers: Vec<_> = timers.into_iter().collect();
         let mut samples = vec![Vec::new(); timers.len()];

@@ -141,18 +141,14 @@ impl Computation {
         self.steps.iter().map(|step| formulas::of(step).products()).sum()
     }
 
-    /// Whether it has products for the GPU to evaluate, and only tensors that the kernels can read.
+    /// Whether it has only tensors that the GPU's kernels can read.
     pub fn suits_gpu(&self) -> bool {
         let specs = self
             .steps
             .iter()
             .flat_map(|step| &step.outputs)
             .map(|result| Storage::from(result.spec.clone()));
-        let is_plain = |tensor: &TensorDef| {
-            tensor.storage.is_plain() && (tensor.input.is_none() || tensor.output.is_none())
-        };
-        self.products() > 0.0
-            && self.tensors.iter().all(is_plain)
+        self.tensors.iter().all(|tensor| tensor.storage.is_plain())
             && specs.into_iter().all(|result| result.is_plain())
     }
 

@@ -4,6 +4,9 @@ use cudnn::TensorSpec;
 use itertools::Itertools;
 use ndarray::{ArrayViewD, ArrayViewMutD, IxDyn, ShapeBuilder, Zip};
 
+/// So many elements fit in a core's cache, and are worth waking a thread for.
+const SHARE: usize = 1 << 16;
+
 /// A size, with the step between its elements.
 type Axis = (u64, u64);
 
@@ -52,6 +55,20 @@ fn shape(spec: &TensorSpec) -> (IxDyn, IxDyn) {
     (IxDyn(&sizes), IxDyn(&steps))
 }
 
+/// Halves the longest axis until a part is small, so that a transposition stays in the cache.
+fn copy<A: Sync, B: Send>(
+    from: ArrayViewD<A>,
+    to: ArrayViewMutD<B>,
+    convert: impl Fn(&A, &mut B) + Sync + Copy,
+) {
+    let Some(axis) = from.shape().iter().position_max().filter(|_| from.len() > SHARE) else {
+        return Zip::from(from).and(to).for_each(convert);
+    };
+    let (axis, half) = (ndarray::Axis(axis), from.shape()[axis] / 2);
+    let (from, to) = (from.split_at(axis, half), to.split_at(axis, half));
+    rayon::join(|| copy(from.0, to.0, convert), || copy(from.1, to.1, convert));
+}
+
 /// The tensor in `memory`, in logical order.
 pub fn gather<T: Sync>(
     spec: &TensorSpec,
@@ -62,7 +79,7 @@ pub fn gather<T: Sync>(
     let from =
         ArrayViewD::from_shape(sizes.clone().strides(steps), memory).expect("the memory holds it");
     let to = ArrayViewMutD::from_shape(sizes, &mut values).expect("the sizes are its own");
-    Zip::from(to).and(from).par_for_each(|to, from| *to = read(from));
+    copy(from, to, |from, to| *to = read(from));
     values
 }
 
@@ -77,7 +94,7 @@ pub fn scatter<T: Send + Sync>(
     let from =
         ArrayViewD::from_shape(sizes.clone(), values).expect("there is a value for each element");
     let to = ArrayViewMutD::from_shape(sizes.strides(steps), memory).expect("the memory holds it");
-    Zip::from(to).and(from).par_for_each(|to, &from| write(from, to));
+    copy(from, to, |&from, to| write(from, to));
 }
 
 /// What the memory of these values reads as under other sizes and strides.

@@ -24,6 +24,9 @@ use crate::trial::{Trial, relative_error};
 use crate::value::Value;
 use crate::verdict::Verdict;
 
+/// Larger intermediates take longer to read back than a new reference is likely to.
+const COMPARED_BYTES: usize = 16 << 20;
+
 /// Work that queues on the GPU's stream.
 pub type Launch<'a> = &'a dyn Fn() -> Result<()>;
 
@@ -57,8 +60,14 @@ pub struct Rig {
     /// What a job must read and write.
     pub memory: Memory,
     kernels: OnceCell<Kernels>,
-    /// For each trial that the GPU has evaluated, where no run can change that.
-    references: RefCell<BTreeMap<u64, Rc<Values>>>,
+    /// The last for each trial that the GPU has evaluated.
+    references: RefCell<BTreeMap<u64, Reference>>,
+}
+
+struct Reference {
+    /// The bytes of the intermediates that it was evaluated from.
+    intermediates: Vec<Vec<u8>>,
+    expected: Rc<Values>,
 }
 
 impl Rig {
@@ -243,15 +252,7 @@ impl Rig {
                 Value::new(&view.spec.clone(), None, Some((kernels.clone(), view))),
             ))
         };
-        let known = self.references.borrow().get(&trial.id).cloned();
-        let stored = |tensor: &TensorDef| self.in_memory(tensor, None, kernels);
-        let expected = known.map_or_else(
-            || self.evaluate(trial, kernels, Intermediates::Stored(&stored)).map(Rc::new),
-            Ok,
-        )?;
-        if computation.intermediates.is_empty() {
-            self.references.borrow_mut().insert(trial.id, expected.clone());
-        }
+        let expected = self.reference(trial, kernels)?;
         let actual = outputs.iter().map(actual).collect::<Result<_>>()?;
         Ok(Results {
             trial: trial.clone(),
@@ -262,14 +263,34 @@ impl Rig {
         })
     }
 
+    /// Plans that follow the same forward pass find the same intermediates, and so share a reference.
+    fn reference(&self, trial: &Trial, kernels: &Kernels) -> Result<Rc<Values>> {
+        let buffers = trial.computation.intermediates.iter().map(|name| self.memory.buffer(name));
+        let buffers: Vec<Buffer> = buffers.try_collect()?;
+        let stored = |tensor: &TensorDef| self.in_memory(tensor, None, kernels);
+        let evaluate =
+            || self.evaluate(trial, kernels, Intermediates::Stored(&stored)).map(Rc::new);
+        if buffers.iter().map(Buffer::len).sum::<usize>() > COMPARED_BYTES {
+            return evaluate();
+        }
+        let intermediates: Vec<_> = buffers.iter().map(Buffer::read).try_collect()?;
+        let mut references = self.references.borrow_mut();
+        let expected = match references.remove(&trial.id) {
+            Some(known) if known.intermediates == intermediates => known.expected,
+            _ => evaluate()?,
+        };
+        references.insert(trial.id, Reference { intermediates, expected: expected.clone() });
+        Ok(expected)
+    }
+
     fn evaluate(
         &self,
         trial: &Trial,
         kernels: &Kernels,
         intermediates: Intermediates,
     ) -> Result<Values> {
-        // A faulty plan may have written to its inputs.
-        self.memory.load(trial, |_| true)?;
+        // A faulty plan may have written to its inputs. Those that are also outputs hold its results.
+        self.memory.load(trial, |tensor| tensor.output.is_none())?;
         let (computation, input) = (&trial.computation, &|tensor: &TensorDef| {
             self.in_memory(tensor, trial.inputs.get(&tensor.name), kernels)
         });
@@ -284,14 +305,15 @@ impl Rig {
         .run()
     }
 
-    /// A tensor as the kernels can read it in place, unless it has been moved to another layout.
+    /// A tensor as the kernels can read it in place, unless a run has overwritten it or its layout has changed.
     fn in_memory(
         &self,
-        TensorDef { name, storage, .. }: &TensorDef,
+        TensorDef { name, storage, output, .. }: &TensorDef,
         values: Option<&Arc<Vec<f64>>>,
         kernels: &Kernels,
     ) -> Result<Value> {
-        if self.memory.storage(name)?.spec != storage.spec {
+        let is_overwritten = values.is_some() && output.is_some();
+        if is_overwritten || self.memory.storage(name)?.spec != storage.spec {
             return Ok(evaluate::logical(
                 storage,
                 &values.cloned().map_or_else(|| self.memory.read(name), Ok)?,

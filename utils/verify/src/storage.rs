@@ -8,6 +8,19 @@ use itertools::iproduct;
 
 use crate::layout;
 
+/// Compiles a loop apart for each usual type, so that no element pays for asking which it is.
+macro_rules! with_known_type {
+    ($given:expr, $dtype:ident => $body:block) => {
+        with_known_type!($given, $dtype => $body, F64 F32 F16 Bf16)
+    };
+    ($given:expr, $dtype:ident => $body:block, $($usual:ident)+) => {
+        match $given {
+            $(DataType::$usual => { let $dtype = || DataType::$usual; $body })+
+            other => { let $dtype = || other; $body }
+        }
+    };
+}
+
 /// Some elements of a tensor's memory, and the element at which they really start.
 pub type Moved = (Range<usize>, usize);
 
@@ -85,9 +98,10 @@ impl Storage {
     /// Logical values as the bytes that a GPU reads.
     pub fn pack(&self, values: &Arc<Vec<f64>>) -> Vec<u8> {
         fn fill<const N: usize>(spec: &TensorSpec, values: &[f64], bytes: &mut [u8]) {
-            layout::scatter(spec, values, bytes.as_chunks_mut::<N>().0, |value, to| {
-                spec.dtype().encode(value, to)
-            });
+            let memory = bytes.as_chunks_mut::<N>().0;
+            with_known_type!(spec.dtype(), dtype => {
+                layout::scatter(spec, values, memory, |value, to| dtype().encode(value, to))
+            })
         }
         let (is_halved, size) = (self.dtype().bits() == 4, self.dtype().bytes());
         let mut bytes = vec![0; self.spec.bytes() as usize * (1 + usize::from(is_halved))];
@@ -105,7 +119,9 @@ impl Storage {
     /// The inverse of [`Self::pack`].
     pub fn unpack(&self, bytes: Vec<u8>) -> Arc<Vec<f64>> {
         fn read<const N: usize>(spec: &TensorSpec, bytes: &[u8]) -> Vec<f64> {
-            layout::gather(spec, bytes.as_chunks::<N>().0, |from| spec.dtype().decode(from))
+            with_known_type!(spec.dtype(), dtype => {
+                layout::gather(spec, bytes.as_chunks::<N>().0, |from| dtype().decode(from))
+            })
         }
         let size = self.dtype().bytes();
         let halves = || bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).collect();

@@ -3,11 +3,11 @@
 //! cuDNN compiles one kernel at a time in a process, so each row gets a process of its own. They
 //! compile side by side, and then take the GPU in turn.
 
-use std::fs::File;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use cudnn::causal::{B2bGradients, B2bInputs, Calls, Gradients, InputGradients, Inputs};
-use gpu::{Buffer, Gpu};
+use gpu::{Buffer, Company, Gpu};
 use itertools::Itertools;
 
 use super::provider::{Provider, ProviderFlags};
@@ -23,7 +23,6 @@ use crate::report::output;
 use crate::report::status::Status;
 use crate::run::Run;
 use crate::run::entry::USUAL_TRIALS;
-use crate::run::folders::scratch_folder;
 use crate::run::new_process;
 use crate::run::stop::{self, Stop};
 
@@ -86,7 +85,7 @@ impl ProviderFlags {
                 calls.forward(gpu, &conv, &inputs, &y)?;
                 calls.backward(gpu, &conv, &inputs, &dy, &to, Gradients::Overwrite)?;
             }
-            self.with_gpu_alone(run, row, |gpu| {
+            with_gpu_alone(run, row, |gpu| {
                 // The reference is the same in both layouts, and takes longer than all the rest.
                 layouts.iter().try_for_each(|causal| {
                     let spec = causal.layout.spec(causal.sequence.dtype, &causal.sequence.dims());
@@ -126,7 +125,7 @@ impl ProviderFlags {
                 calls.b2b_forward(gpu, &block, &inputs, &y, &y_gated)?;
                 calls.b2b_backward(gpu, &block, &inputs, [&y, &dy], &to, Gradients::Overwrite)?;
             }
-            self.with_gpu_alone(run, row, |gpu| {
+            with_gpu_alone(run, row, |gpu| {
                 providers.iter().try_for_each(|&provider| exercise(provider, &row, gpu))
             })
         })
@@ -155,16 +154,10 @@ impl ProviderFlags {
             return rows.iter().try_for_each(|row| measure(*row, &providers));
         }
         rows.iter().try_for_each(|row| row.computation()?.require_room(USUAL_TRIALS))?;
-        let (folder, mut commands) = (scratch_folder()?, Vec::new());
-        let lock = folder.path().join("lock");
-        File::create(&lock)?;
+        let (floor, mut commands) = (&Mutex::new(()), Vec::new());
         for (index, row) in rows.iter().enumerate() {
             let index = format!("--bench-row={index}");
-            let command = new_process::same_command(
-                run,
-                &[index.as_ref(), "--bench-lock".as_ref(), lock.as_ref()],
-            )?;
-            commands.push((row.flags(), command));
+            commands.push((row.flags(), new_process::same_command(run, &[index.as_ref()])?));
         }
         let compiling = if providers.contains(&Provider::Cudnn) {
             ", after cuDNN has compiled for it"
@@ -178,7 +171,7 @@ impl ProviderFlags {
         let finished = std::thread::scope(|scope| {
             let start = |(flags, command)| {
                 scope.spawn(move || {
-                    let finished = new_process::finish(command);
+                    let finished = new_process::finish_in_turn(command, floor);
                     output::aside(format_args!("measured {flags}"));
                     finished
                 })
@@ -194,21 +187,16 @@ impl ProviderFlags {
         }
         Ok(())
     }
+}
 
-    fn with_gpu_alone(
-        &self,
-        run: &Run,
-        row: impl AnyProblem + Clone + 'static,
-        steps: impl FnOnce(&Run) -> Result<()>,
-    ) -> Result<()> {
-        let lock = self
-            .bench_lock
-            .as_ref()
-            .map(|file| File::options().write(true).open(file))
-            .transpose()?;
-        lock.iter().try_for_each(File::lock)?;
-        run.compare(&row.flags(), &row, steps).map(drop)
-    }
+fn with_gpu_alone(
+    run: &Run,
+    row: impl AnyProblem + Clone + 'static,
+    steps: impl FnOnce(&Run) -> Result<()>,
+) -> Result<()> {
+    // One row's reference takes much of the GPU's memory, so even the check waits.
+    Company::await_turn();
+    run.compare(&row.flags(), &row, steps).map(drop)
 }
 
 /// Memory for each tensor, for a call that is made only so that it compiles.

@@ -52,11 +52,8 @@ pub struct ProviderFlags {
     #[arg(long, conflicts_with_all = ["batch", "dim", "seq_len", "dtype", "dump", "load", "widths"])]
     pub bench: bool,
     /// In a process that --bench started: the row that it measures
-    #[arg(long, hide = true, requires_all = ["bench", "bench_lock"])]
+    #[arg(long, hide = true, requires = "bench")]
     pub(super) bench_row: Option<usize>,
-    /// In such a process: the file that it locks while it has the GPU
-    #[arg(long, hide = true)]
-    pub(super) bench_lock: Option<PathBuf>,
 }
 
 /// What decides on the providers that only a plain causal conv1d has.

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Mutex;
+use std::sync::{Mutex, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -58,30 +58,49 @@ impl Runner<'_> {
         } else {
             self.modest_jobs
         });
-        let queue = |sharing| {
-            let belongs = move |(_, task): &(usize, &Task)| {
-                sharing
-                    == match task.sharing {
-                        _ if is_exclusive => Sharing::Alone,
-                        Sharing::Large if has_room => Sharing::Shared,
-                        Sharing::Large => Sharing::Alone,
-                        other => other,
-                    }
-            };
-            let mut queue = tasks.iter().enumerate().filter(belongs).collect_vec();
-            // Later tasks take longer, and a long one at the end would run with no other beside it.
-            if sharing == Sharing::Shared {
-                queue.reverse();
-            }
-            Mutex::new(queue.into_iter())
+        let sharing_of = |task: &Task| match task.sharing {
+            _ if is_exclusive => Sharing::Alone,
+            Sharing::Large if has_room => Sharing::Shared,
+            Sharing::Large | Sharing::Timed if !has_room => Sharing::Alone,
+            other => other,
         };
-        let [beside, shared, alone] = [Sharing::Beside, Sharing::Shared, Sharing::Alone].map(queue);
+        let all =
+            |sharing| tasks.iter().enumerate().filter(move |(_, task)| sharing_of(task) == sharing);
+        // Later tasks take longer, and a long one at the end would run with no other beside it.
+        let [beside, shared, alone] = [
+            all(Sharing::Beside).collect_vec(),
+            all(Sharing::Shared).rev().chain(all(Sharing::Timed)).collect(),
+            all(Sharing::Alone).collect(),
+        ]
+        .map(|queue| Mutex::new(queue.into_iter()));
+        // Each running task reads it, and one that is being timed writes it.
+        let floor = RwLock::new(());
+        let run = |task: &Task| {
+            let is_hurried = jobs > 1 && sharing_of(task) < Sharing::Timed;
+            let stops = sharing_of(task) == Sharing::Timed;
+            let company = if stops {
+                "stop"
+            } else if is_hurried {
+                "hurry"
+            } else {
+                ""
+            };
+            let mut share = Some(floor.read());
+            let turn = || {
+                share = None;
+                floor.write()
+            };
+            match self.run(task, device, gpu, company, turn) {
+                result if is_hurried => TaskResult { time_us: None, time_spread: None, ..result },
+                result => result,
+            }
+        };
         let (results, gate) = (Mutex::new(Vec::new()), Mutex::new(()));
         let drain = |queue: &Mutex<_>| loop {
             let Some((index, task)) = Iterator::next(&mut *queue.lock().unwrap()) else { return };
             let result = thread::scope(|scope| {
                 let turn = gate.lock();
-                let running = scope.spawn(|| self.run(task, device, gpu));
+                let running = scope.spawn(|| run(task));
                 let started = Instant::now();
                 while gpu.is_some()
                     && !has_room
@@ -105,7 +124,14 @@ impl Runner<'_> {
         results.into_iter().map(|(_, result)| result).collect()
     }
 
-    fn run(&self, task: &Task, device: &Device, gpu: Option<&GpuInfo>) -> TaskResult {
+    fn run<Turn>(
+        &self,
+        task: &Task,
+        device: &Device,
+        gpu: Option<&GpuInfo>,
+        company: &str,
+        turn: impl FnOnce() -> Turn,
+    ) -> TaskResult {
         if child::interrupted() {
             return TaskResult::without_run(
                 &task.name,
@@ -120,6 +146,7 @@ impl Runner<'_> {
         let line = child::shell_line([command.get_program()].into_iter().chain(command.get_args()));
         child::with_one_queue(&mut command)
             .arg("--json")
+            .env(child::COMPANY, company)
             .env("XDG_CACHE_HOME", &self.cache)
             .env_remove(common::run::arguments::ERRATA_VARIABLE);
         // cuDNN's log would otherwise be able to land in the JSON.
@@ -128,8 +155,9 @@ impl Runner<'_> {
         }
 
         self.progress.set_message(task.name.clone());
-        let (finished, took) =
-            output::timed(|| child::run(&mut command, self.time_limit.saturating_add(task.length)));
+        let (finished, took) = output::timed(|| {
+            child::run_in_turn(&mut command, self.time_limit.saturating_add(task.length), turn)
+        });
         // A device profile's architecture is known only from the child's report.
         let is_required = |reported: Option<u32>| {
             let arch = gpu.map(|gpu| gpu.arch).or(reported);

@@ -28,7 +28,9 @@ pub enum Sharing {
     Shared,
     /// It has two contexts, so it is alone where memory is short.
     Large,
-    /// It is timed, so nothing else runs meanwhile.
+    /// It is checked beside the others where there is room, and timed alone.
+    Timed,
+    /// Nothing else runs meanwhile.
     Alone,
 }
 
@@ -74,7 +76,7 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
             _ => Sharing::Shared,
         };
         let no_cache = if lesson.habit == Habit::Caches { "--no-cache" } else { "" };
-        // Compiling plans that have a precompiled rival would take the quick level past its 15 s.
+        // Compiling plans that have a precompiled rival would make the quick level several seconds longer.
         let brief = if level == Level::Quick { "--avoid-compiling" } else { "" };
         let task = Task::new(lesson.name, lesson.name, &format!("{no_cache} {brief}"));
         Task {
@@ -87,9 +89,9 @@ pub fn tasks(level: Level, soak: Option<Duration>, is_met: impl Fn(Least) -> boo
     let of_case = |family: &str, Case { name, flags, purpose, least }: Case| {
         let (how, sharing, length) = match purpose {
             Purpose::Load if name == LOAD => {
-                ("--first --health".to_owned(), Sharing::Alone, Duration::ZERO)
+                ("--first --health".to_owned(), Sharing::Timed, Duration::ZERO)
             }
-            Purpose::Load => ("--first".to_owned(), Sharing::Alone, Duration::ZERO),
+            Purpose::Load => ("--first".to_owned(), Sharing::Timed, Duration::ZERO),
             Purpose::Sweep if level == Level::Full => {
                 (SWEEP.to_owned(), Sharing::Shared, Duration::ZERO)
             }

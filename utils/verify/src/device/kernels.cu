@@ -69,6 +69,13 @@ extern "C" __global__ void pointwise(const Pointwise* problem, i64 count) {
     }
 }
 
+struct Sum { View x, totals; };
+
+extern "C" __global__ void sum(const Sum* problem, i64 count) {
+    const Sum& p = *problem;
+    EACH_INDEX(index, count) atomicAdd(&result(p.totals, counterpart(p.x, index, p.totals)), load(p.x, index));
+}
+
 struct Product { View a, b, c; i64 rank; };
 
 // Adds a·b to c. A block of 256 threads takes a tile of c, and each thread sixteen of its elements.

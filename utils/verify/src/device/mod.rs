@@ -75,6 +75,12 @@ impl Kernels {
         Ok(y)
     }
 
+    /// Over each axis on which the result has the size 1.
+    pub fn sum(&self, x: &View, result: &TensorSpec) -> Result<View> {
+        let (totals, count) = (self.zeros(result)?, x.spec.elements().into());
+        self.launch("sum", THREADS, &[Some(x), Some(&totals)], &[], &[count]).map(|()| totals)
+    }
+
     pub fn multiply(&self, operands: [&View; 2], result: &TensorSpec) -> Result<View> {
         let c = self.zeros(result)?;
         self.add_product(operands, &c).map(|()| c)

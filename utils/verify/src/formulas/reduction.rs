@@ -5,6 +5,7 @@ use cudnn::{Result, Step};
 
 use super::formula::{Formula, Operands, Sources, input};
 use crate::accuracy::{Accuracy, Exactness, Scale};
+use crate::device::{Kernels, View};
 use crate::draw::{Draw, Draws};
 use crate::layout::broadcast;
 
@@ -70,6 +71,11 @@ impl Formula for Reduce<'_> {
         };
         let count = if self.1 == Mean { terms(self.0) as f64 } else { 1.0 };
         Ok(vec![fold(self.0, at.host(0)?, start, join).iter().map(|total| total / count).collect()])
+    }
+
+    fn compute_on_gpu(&self, at: &Operands, kernels: &Kernels) -> Result<Option<Vec<View>>> {
+        let sum = || Ok(vec![kernels.sum(at.value(0).on_gpu(kernels)?, &self.0.outputs[0].spec)?]);
+        (self.1 == Sum).then(sum).transpose()
     }
 
     fn scales(&self, at: &Operands) -> Result<Vec<Scale>> {
