@@ -29,6 +29,7 @@ impl Run {
 
     /// The same for graphs that run in order. Each gets the fastest of the heuristics' first `count` plans.
     pub fn verify_chain(&self, graphs: &[GraphBuilder], count: usize) -> Result<Vec<Plan>> {
+        let count = if self.flags.avoid_compiling { 1 } else { count };
         let mut choices: Vec<Vec<Plan>> = match count {
             1 => self.plan_chain(graphs)?.into_iter().map(|plan| vec![plan]).collect(),
             _ => graphs.iter().map(|graph| self.plan_some(graph, count)).try_collect()?,

@@ -45,7 +45,6 @@ impl Run {
     pub(super) fn plan_some(&self, graph: &GraphBuilder, count: usize) -> Result<Vec<Plan>> {
         let graph = self.filter.build_graph(graph, self.device())?;
         let configs = graph.heuristics(&USUAL_HEURISTICS)?;
-        let count = if self.flags.avoid_compiling { 1 } else { count };
         let (best, rest) = configs.split_at(count.min(configs.len()));
         let mut candidates = self.filter.build_on_threads(best, rayon::current_num_threads())?;
         if candidates.first_accepted().is_none() {

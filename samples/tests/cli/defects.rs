@@ -132,7 +132,9 @@ fn meet_their_conditions(defects: impl Iterator<Item = &'static Defect>, library
                 "cudnn_stress {flags} --device h100 --avoid-defects --cudnn {folder:?}"
             ));
             let is_blocked = ran.column("plans", "defect").iter().any(|defect| *defect == id);
-            assert_eq!(is_blocked, !REWRITTEN.contains(&id), "{id}\n{}", ran.stderr);
+            // cuDNN offers this one's engine only to a real GPU.
+            let is_offered = id != "dgrad-transposed-part-tile";
+            assert_eq!(is_blocked, is_offered && !REWRITTEN.contains(&id), "{id}\n{}", ran.stderr);
             if ran.json["status"] != "planned" {
                 ran.is("skipped").because(cudnn::defects::by_id(id).unwrap().remedy);
             }

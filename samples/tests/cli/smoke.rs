@@ -217,7 +217,9 @@ fn children_get_a_private_cache_and_no_stray_errata() {
 
 #[test]
 fn a_baseline_fails_new_skips_and_lists_slowdowns_and_changed_plans() {
-    let (machine, only) = (Machine::with(1, too_old_for_b2b), "--only run_b2b,run_dp4a");
+    let (machine, only) = (Machine::with(1, too_old_for_b2b), "--only run_b2b,run_dp4a --jobs 1");
+    let side_by_side = machine.smoke("--only run_b2b,run_dp4a");
+    assert!(side_by_side.column("results", "time_us").iter().all(|time| time.is_null()));
     machine.0.write("before.json", format!("\u{feff}{}\r\n", machine.smoke(only).json));
     let compare = || machine.smoke(&format!("{only} --baseline before.json"));
     machine.child("run_dp4a", "ENGINE=2 report passed passed 30 0");

@@ -218,7 +218,8 @@ pub(crate) fn columns(
     // Each channel costs two registers for each tap, and four in the backward pass.
     let two_words = 8 / element.bytes();
     let (piece, announced, blocks_per_sm) = match (is_backward, conv.width) {
-        (false, _) => (4, 1, 4),
+        // In f32 the loads themselves are twice as many bytes ahead.
+        (false, _) => (4, u64::from(element.bytes() == 2), 4),
         (true, ..=4) if is_numbered => (two_words, 2, 2),
         (true, ..=4) => (two_words, 0, 3),
         (true, _) if machine.has_fast_memory && !is_numbered => (two_words, 2, 2),

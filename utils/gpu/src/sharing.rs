@@ -43,7 +43,11 @@ impl Company {
 
 impl Gpu {
     /// Whether another process is keeping the GPU busy now. It waits for the stream, and takes 2 ms.
+    /// A process that [hurries](Company::Hurry) does not look.
     pub fn is_shared(&self) -> Result<bool> {
+        if Company::hurries() {
+            return Ok(false);
+        }
         let probe = self.alloc(4096)?;
         probe.fill(0)?;
         self.synchronize()?;

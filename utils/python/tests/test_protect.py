@@ -39,6 +39,7 @@ def test_a_convolution_meets_its_defects(stride, defects):
         (704, 704, 0.0, False, ["attention-dq-nan"]),
         (704, 704, 0.0, True, []),
         (512, 512, 0.0, False, []),
+        (512, 512, 0.25, False, ["attention-dropout-shared-masks"]),
         (1, 512, 0.25, False, ["attention-one-query-dropout-faults", "attention-one-query-nan"]),
     ],
 )
@@ -53,8 +54,9 @@ def test_the_users_own_errata_are_kept(python, tmp_path):
     (tmp_path / "own.json").write_text(json.dumps({"version": 1, "rules": [own]}), "utf-8-sig")
     show = "import os\nprint(open(os.environ['CUDNN_ERRATA_JSON_FILE']).read())"
     result = python(PROTECT * 2 + show, env=os.environ | {"CUDNN_ERRATA_JSON_FILE": "own.json"})
-    first, second = json.loads(result.stdout)["rules"]
-    assert first == own and (second["operation"], second["engine"]) == ("ConvBwdFilter", 70)
+    first, *ours = json.loads(result.stdout)["rules"]
+    blocked = [(rule["operation"], rule["engine"]) for rule in ours]
+    assert first == own and blocked == [("ConvBwdData", 78), ("ConvBwdFilter", 70)]
 
 
 def test_it_raises_once_cudnn_has_loaded_its_engines(python):

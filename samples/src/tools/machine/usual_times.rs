@@ -1,8 +1,10 @@
 //! How long the load tasks take on sound cards. docs/smoke-test.md has the method.
 
 /// A model, a task and its µs.
-const TIMES: [(&str, &str, f64); 4] = [
-    ("NVIDIA H100 80GB HBM3", "load", 48.7),
+const TIMES: [(&str, &str, f64); 6] = [
+    ("NVIDIA H100 80GB HBM3", "load", 50.2),
+    ("NVIDIA H100 80GB HBM3", "load-matmul", 24.7),
+    ("NVIDIA H100 80GB HBM3", "load-attention", 30.5),
     ("NVIDIA H200", "load", 49.2),
     ("NVIDIA H200", "load-matmul", 24.5),
     ("NVIDIA H200", "load-attention", 31.0),

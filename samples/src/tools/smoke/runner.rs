@@ -76,7 +76,7 @@ impl Runner<'_> {
         // Each running task reads it, and one that is being timed writes it.
         let floor = RwLock::new(());
         let run = |task: &Task| {
-            let is_hurried = jobs > 1 && sharing_of(task) < Sharing::Timed;
+            let is_hurried = jobs > 1 && tasks.len() > 1 && sharing_of(task) < Sharing::Timed;
             let stops = sharing_of(task) == Sharing::Timed;
             let company = if stops {
                 "stop"

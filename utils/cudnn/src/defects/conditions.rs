@@ -20,6 +20,19 @@ pub(super) fn skips_samples(graph: &GraphBuilder) -> bool {
     })
 }
 
+/// Of a 16-bit convolution at stride 1 whose tensors cuDNN transposes. A depthwise one has other engines.
+pub(super) fn transposes_part_of_a_tile(graph: &GraphBuilder) -> bool {
+    graph.first_convolution().is_some_and(|[x, w, y]| {
+        let ([_, channels, taps @ ..], true) = (w.spec.dims(), w.spec.dtype().bits() == 16) else {
+            return false;
+        };
+        let in_group = w.spec.dims()[0] * channels / x.spec.dims()[1];
+        let is_transposed = [x, w, y].iter().any(|tensor| tensor.spec.strides()[1] != 1);
+        let is_wide = *channels > 1 && taps.iter().any(|&taps| taps > 1);
+        is_transposed && is_wide && longest_stride(graph) == 1 && in_group % 64 != 0
+    })
+}
+
 pub(super) fn longest_stride(graph: &GraphBuilder) -> u64 {
     graph.geometry().and_then(|conv| conv.stride.iter().copied().max()).unwrap_or(1)
 }
@@ -117,6 +130,10 @@ pub(super) fn learns_bias_after_change(Attending { options, .. }: &Attending) ->
 
 pub(super) fn is_fp8(call: &Attending) -> bool {
     call.q.spec.dtype().bits() == 8
+}
+
+pub(super) fn drops_in_fp8(call: &Attending) -> bool {
+    is_fp8(call) && call.options.dropout.is_some()
 }
 
 pub(super) fn changes_scores(Attending { options, .. }: &Attending) -> bool {

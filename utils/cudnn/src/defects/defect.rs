@@ -26,6 +26,8 @@ pub enum Symptom {
     HiddenNaN,
     /// Results are right, and their last bits differ between runs.
     Varies,
+    /// Random numbers that should be independent repeat.
+    Correlated,
     /// The plan builds, and executing it gives an error.
     Refusal,
     /// The kernel never ends.
@@ -66,7 +68,7 @@ pub struct Sighting {
     pub cudnn: Version,
     /// The GPU's compute capability.
     pub arch: u32,
-    /// The engines' global indices. There are none where the fault comes before any is chosen.
+    /// The engines' global indices. There are none where leaving one out would not help.
     pub engines: &'static [u32],
 }
 
@@ -96,6 +98,24 @@ pub struct Defect {
     /// Makes a graph that computes the same, and no longer meets the condition, where there is one.
     pub(super) rewrite: Option<fn(&mut GraphBuilder)>,
 }
+
+pub(super) const fn hopper(cudnn: u32, engines: &'static [u32]) -> Sighting {
+    Sighting { cudnn: Version(cudnn), arch: 90, engines }
+}
+
+pub(super) const USUAL: Defect = Defect {
+    id: "",
+    symptom: Symptom::Wrong,
+    description: "",
+    remedy: "",
+    seen: &[],
+    reproducer: None,
+    versions: 0..u32::MAX,
+    guard: Guard::Trial,
+    condition: |_| false,
+    knobs: |_| true,
+    rewrite: None,
+};
 
 /// A plan that meets a defect's condition, on an engine that has the defect or may have it.
 #[derive(Debug, Clone, Copy)]

@@ -2,27 +2,9 @@
 //! An entry with no sighting says who reports it. A plan is given the first entry that it matches.
 
 use super::conditions::*;
-use super::defect::{Defect, Guard, Sighting, Symptom};
+use super::defect::{Defect, Guard, Symptom, USUAL, hopper};
 use super::known_attention::OF_ATTENTION;
-use crate::{ConvMode, DataType, GraphBuilder, KnobType, TensorInfo, Version};
-
-pub(super) const fn hopper(cudnn: u32, engines: &'static [u32]) -> Sighting {
-    Sighting { cudnn: Version(cudnn), arch: 90, engines }
-}
-
-pub(super) const USUAL: Defect = Defect {
-    id: "",
-    symptom: Symptom::Wrong,
-    description: "",
-    remedy: "",
-    seen: &[],
-    reproducer: None,
-    versions: 0..u32::MAX,
-    guard: Guard::Trial,
-    condition: |_| false,
-    knobs: |_| true,
-    rewrite: None,
-};
+use crate::{ConvMode, DataType, GraphBuilder, KnobType, TensorInfo};
 
 /// Every known defect.
 pub static KNOWN: &[Defect] = &{
@@ -96,6 +78,20 @@ const OTHERS: &[Defect] = &[
         seen: &[hopper(91400, &[22, 46]), hopper(91900, &[22, 40, 46])],
         reproducer: Some("--op dgrad --input 1,99,1 --filter 132,3,1 --dtype bf16 --layout nhwc"),
         condition: |graph| graph.tag() == "ConvBwdData" && has_odd_groups(graph),
+        ..USUAL
+    },
+    Defect {
+        id: "dgrad-transposed-part-tile",
+        symptom: Symptom::Wrong,
+        description: "A run-time compiled data gradient in f16 or bf16 can be wrong or NaN when its tensors are channels first, and a group's output channels are no multiple of 64.",
+        remedy: "Lay the tensors out channels last.",
+        seen: &[hopper(91900, &[78])],
+        reproducer: Some(
+            "--op dgrad --input 1,128,12,12 --filter 32,64,2,2 --dtype bf16 --layout nchw",
+        ),
+        condition: |graph| graph.tag() == "ConvBwdData" && transposes_part_of_a_tile(graph),
+        versions: 91500..u32::MAX,
+        guard: Guard::CompiledEngines,
         ..USUAL
     },
     Defect {

@@ -1,8 +1,7 @@
 //! The part of the list that is about attention.
 
 use super::conditions::*;
-use super::defect::{Defect, Guard, Symptom};
-use super::known::{USUAL, hopper};
+use super::defect::{Defect, Guard, Symptom, USUAL, hopper};
 use crate::{KnobType, Mask};
 
 pub(super) const OF_ATTENTION: &[Defect] = &[
@@ -104,7 +103,7 @@ pub(super) const OF_ATTENTION: &[Defect] = &[
         remedy: "Train sinks without dropout.",
         seen: &[hopper(91400, &[1, 2]), hopper(91900, &[6])],
         reproducer: Some(
-            "--family attention --op backward --batch 1 --heads 1 --seq-len 1 --head-dim 8 --sinks --dropout 0.25",
+            "--family attention --op backward --batch 2 --heads 2 --seq-len 72 --sinks --dropout 0.25",
         ),
         condition: |graph| {
             in_backward(graph, |call| call.options.sinks.and(call.options.dropout).is_some())
@@ -120,6 +119,46 @@ pub(super) const OF_ATTENTION: &[Defect] = &[
         seen: &[hopper(91400, &[2]), hopper(91900, &[2])],
         reproducer: Some("--family attention --op forward --batch 1 --heads 1 --dtype f8 --bias"),
         condition: |graph| in_attention(graph, |call| is_fp8(call) && changes_scores(call)),
+        guard: Guard::Refusal,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-f8-dropout",
+        symptom: Symptom::Wrong,
+        description: "Attention in FP8 builds and is wrong when it has dropout.",
+        remedy: "Use bf16 or f16.",
+        seen: &[hopper(91400, &[2])],
+        reproducer: Some(
+            "--family attention --op forward --batch 1 --heads 1 --dtype f8 --dropout 0.25",
+        ),
+        condition: |graph| in_attention(graph, drops_in_fp8),
+        versions: 0..91900,
+        guard: Guard::Refusal,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-f8-dropout-faults",
+        symptom: Symptom::Crash,
+        description: "Attention in FP8 faults on an illegal address when it has dropout.",
+        remedy: "Use bf16 or f16.",
+        seen: &[hopper(91900, &[2])],
+        condition: |graph| in_attention(graph, drops_in_fp8),
+        versions: 91900..u32::MAX,
+        guard: Guard::Refusal,
+        ..USUAL
+    },
+    Defect {
+        id: "attention-f8-dq-last-queries",
+        symptom: Symptom::Wrong,
+        description: "In FP8, half of dQ's elements are zero for the last queries of a sequence that ends inside a tile.",
+        remedy: "Pad the queries to a multiple of 128 and give no lengths, or use bf16 or f16.",
+        seen: &[hopper(91900, &[6])],
+        reproducer: Some(
+            "--family attention --op backward --batch 1 --heads 1 --seq-len 72 --head-dim 128 --dtype f8",
+        ),
+        condition: |graph| {
+            in_backward(graph, |call| is_fp8(call) && (call.queries % 128 != 0 || call.has_lengths))
+        },
         guard: Guard::Refusal,
         ..USUAL
     },
@@ -242,6 +281,18 @@ pub(super) const OF_ATTENTION: &[Defect] = &[
                     .is_some_and(|dropout| (dropout.probability * 16.0).fract() != 0.0)
             })
         },
+        ..USUAL
+    },
+    Defect {
+        id: "attention-dropout-shared-masks",
+        symptom: Symptom::Correlated,
+        description: "Attention's dropout gives four queries the same mask: the even ones of every eight share one, and the odd ones another. Each weight is dropped with the right probability, and the result is right for that mask. cuDNN has no other engine, so these plans are still handed out.",
+        remedy: "Where the masks must be independent, use another library's attention. In PyTorch, `protect()` does that.",
+        seen: &[hopper(91400, &[]), hopper(91900, &[])],
+        condition: |graph| {
+            in_forward(graph, |call| call.queries > 2 && call.options.dropout.is_some())
+        },
+        guard: Guard::SeenEngines,
         ..USUAL
     },
 ];

@@ -145,8 +145,25 @@ fn what_the_frontend_refuses_is_met_on_its_versions_alone() {
         met(&dropout(0.25), "attention-dropout-withdrawn", &[91100, 91101, 91301, 91400]),
         [false, true, true, false]
     );
-    assert!(ids(&dropout(0.25), 91900).is_empty());
-    assert_eq!(ids(&dropout(0.1), 91900), ["attention-dropout-sixteenths"]);
+    assert_eq!(ids(&dropout(0.25), 91900), ["attention-dropout-shared-masks"]);
+    assert_eq!(ids(&dropout(0.1), 91900)[0], "attention-dropout-sixteenths");
+}
+
+#[test]
+fn a_data_gradient_is_met_only_where_it_is_transposed_in_16_bits_with_part_of_a_tile() {
+    let is_met = |dtype, layout, [k, c, taps]: [u64; 3]| {
+        let inputs = [("dy", [1, k, 13 - taps, 13 - taps]), ("w", [k, c, taps, taps])]
+            .map(|(name, dims)| (name, TensorSpec::new(dtype, &dims, layout)));
+        let graph = Graph::function("dx", inputs.each_ref(), |g, [dy, w]| {
+            g.conv_dgrad(dy, w, Conv::new(2), &[1, 128, 12, 12])
+        });
+        ids(&graph, 91900) == ["dgrad-transposed-part-tile"]
+    };
+    let first = |filter| is_met(DataType::Bf16, Layout::ChannelsFirst, filter);
+    assert!(first([32, 64, 2]) && first([32, 128, 2]));
+    assert!(!first([128, 64, 2]) && !first([32, 64, 1]) && !first([128, 1, 3]));
+    assert!(!is_met(DataType::Bf16, Layout::ChannelsLast, [32, 64, 2]));
+    assert!(!is_met(DataType::F32, Layout::ChannelsFirst, [32, 64, 2]));
 }
 
 #[test]

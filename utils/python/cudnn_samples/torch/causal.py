@@ -120,7 +120,7 @@ def causal_conv1d_update(
     if operators.is_eager(x, weight, bias) and type(conv_state) is Tensor:
         key = (*map(form, inputs), activation, place(x))
         if call := operators.known_calls.get(key):
-            torch.autograd.graph.increment_version(conv_state)
+            torch._C._increment_version((conv_state,))
             return call(*inputs)
     tokens = x.unsqueeze(2) if x.dim() == 2 else x
     is_silu, (batch, dim, _) = _is_silu(tokens, weight, bias, activation), tokens.shape

@@ -26,8 +26,8 @@ def form(tensor: Tensor | None) -> Hashable:
     """All that a kernel needs to know of a tensor, but its address."""
     if tensor is None:
         return None
-    alignment = tensor.data_ptr() % 16
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
+    gpu, alignment = tensor.get_device(), tensor.data_ptr() % 16
+    return tensor.shape, tensor.stride(), tensor.dtype, gpu, alignment, tensor.is_neg()
 
 
 def common_type(x: Tensor, *weights: Tensor | None) -> torch.dtype:
@@ -86,6 +86,7 @@ class Convolve:
         # The usual call converts nothing, and so need not look again.
         self.is_ready = all(a is b for a, b in zip(inputs, self._inputs(*inputs), strict=True))
         self.strides = (x.numel() // len(x), *((1, x.shape[1]) if self.channels_last else (x.shape[2], 1)))
+        self.is_like_x = x.stride() == self.strides
         strides = [x.stride(0) * (len(x) > 1), x.stride(2), x.data_ptr() % 16]
         self.kernel = functools.cache(
             functools.partial(
@@ -120,7 +121,8 @@ class Convolve:
         given = x
         if not self.is_ready:
             x, weight, bias, seq_idx = self._inputs(x, weight, bias, seq_idx)
-        y = self._result(x)
+        # `empty_like` has less to parse, and so is quicker.
+        y = torch.empty_like(x) if self.is_like_x and self.is_ready else self._result(x)
         addresses = (x.data_ptr(), weight.data_ptr(), _address(bias), y.data_ptr())
         self.kernel(False).launch(addresses, 0, _address(seq_idx))
         return y if self.is_ready else packed(y, given.dtype, is_channels_last(given))
@@ -170,8 +172,16 @@ class Update:
     def __call__(self, x: Tensor, states: Tensor, *others: Tensor | None) -> Tensor:
         """The others are the weight, the bias, the positions and the slots."""
         weight, bias, positions, slots = others if self.is_ready else self._others(*others)
-        y = x.new_empty(x.shape)
+        y = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
         self.kernel.launch(
-            (x.data_ptr(), states.data_ptr(), *map(_address, (weight, bias, y, slots, positions)))
+            (
+                x.data_ptr(),
+                states.data_ptr(),
+                0 if weight is None else weight.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+                y.data_ptr(),
+                0 if slots is None else slots.data_ptr(),
+                0 if positions is None else positions.data_ptr(),
+            )
         )
         return y

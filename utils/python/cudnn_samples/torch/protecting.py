@@ -19,8 +19,8 @@ from .attention import Attention
 from .problem import cudnn_version
 
 ERRATA = "CUDNN_ERRATA_JSON_FILE"
-# A rule holds for every shape, so only an engine that few layers need is blocked.
-BLOCKED, ITS_OPERATION = "wgrad-long-stride", "ConvBwdFilter"
+# A rule holds for every shape, so only engines that few layers need are blocked.
+BLOCKED = {"wgrad-long-stride": "ConvBwdFilter", "dgrad-transposed-part-tile": "ConvBwdData"}
 OTHER_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -34,8 +34,14 @@ def is_protected() -> bool:
     return bool(_libraries)
 
 
-def _sightings() -> list[tuple[int, int, list[int]]]:
-    return [it for it in known_defects()[BLOCKED]["seen"] if it[0] == cudnn_version()]
+def _sightings() -> list[tuple[str, int, list[int]]]:
+    """Where each blocked defect was seen with this cuDNN: its id, the architecture, the engines."""
+    return [
+        (id, arch, engines)
+        for id in BLOCKED
+        for cudnn, arch, engines in known_defects()[id]["seen"]
+        if cudnn == cudnn_version()
+    ]
 
 
 def _name_errata() -> None:
@@ -47,8 +53,8 @@ def _name_errata() -> None:
             raise RuntimeError(
                 f"{ERRATA} names {own}, which has no readable rules: {error!r}"
             ) from None
-    for engine in {engine for *_, engines in _sightings() for engine in engines}:
-        rule = {"rule_id": BLOCKED, "operation": ITS_OPERATION, "engine": engine}
+    for id, engine in sorted({(id, it) for id, _, engines in _sightings() for it in engines}):
+        rule = {"rule_id": id, "operation": BLOCKED[id], "engine": engine}
         rules.append(rule | {"cudnn_version_start": 0, "cudnn_version_end": -1})
     # No folder need be writable, and nothing can delete the file before PyTorch reads it.
     descriptor = os.memfd_create("errata")
@@ -69,8 +75,8 @@ def _convolve(invocation: hooks.Invocation, run: Callable[[], Any]) -> object:
             # PyTorch has its own words for a call that is not valid.
             return run()
         major, minor = torch.cuda.get_device_capability(first.device)
-        is_blocked = any(arch == 10 * major + minor for _, arch, _ in _sightings())
-        met = _met[key] = [id for id in met if id != BLOCKED or not is_blocked]
+        blocked = {id for id, arch, _ in _sightings() if arch == 10 * major + minor}
+        met = _met[key] = [id for id in met if id not in blocked]
     return _without_cudnn(invocation, run) if met else run()
 
 
@@ -137,7 +143,7 @@ def _refuse(invocation: hooks.Invocation, run: Callable[[], Any]) -> object:
 def protect() -> None:
     """Keeps cuDNN's known defects away from this process. Call it at the top of the script.
 
-    It blocks one engine through an errata file, to which it adds the rules of your own. Any other
+    It blocks up to two engines through an errata file, to which it adds the rules of your own. Any other
     convolution or attention that meets a defect's condition goes to PyTorch's own kernels.
     Once cuDNN has run it is too late, and this raises a RuntimeError.
     """

@@ -10,12 +10,12 @@ use crate::draw::Draws;
 use crate::summary::UNDEFINED;
 
 /// The mask that a run drew, if it is whole at the `used` places and has a likely share of ones. Otherwise
-/// one of our own, which a faulty run is then found not to match.
+/// one of our own, which a faulty run is then found not to match. `sharing` places may have one draw.
 pub fn likely_mask(
     at: &Operands,
     length: u64,
     used: impl Iterator<Item = usize> + Clone,
-    probability: f64,
+    [probability, sharing]: [f64; 2],
     seed: u64,
 ) -> Result<Vec<f64>> {
     let drawn = at.random.as_ref().map(|mask| mask.on_host()).transpose()?;
@@ -24,8 +24,8 @@ pub fn likely_mask(
         let (count, ones) = used
             .clone()
             .fold((0.0, 0.0), |(count, ones), place| (count + 1.0, ones + bit(mask, place)));
-        (ones - count * probability).abs()
-            <= 6.0 * (count * probability * (1.0 - probability)).sqrt() + 3.0
+        let variance = count * sharing * probability * (1.0 - probability);
+        (ones - count * probability).abs() <= 6.0 * variance.sqrt() + 3.0 * sharing
     });
     let (mut mask, mut random) =
         (vec![UNDEFINED; length as usize], ChaCha8Rng::seed_from_u64(seed));
@@ -58,7 +58,7 @@ impl Formula for Bernoulli<'_> {
 
     fn compute(&self, at: &Operands) -> Result<Vec<Vec<f64>>> {
         let length = self.0.outputs[0].spec.elements();
-        Ok(vec![likely_mask(at, length, 0..length as usize, self.1, 0)?])
+        Ok(vec![likely_mask(at, length, 0..length as usize, [self.1, 1.0], 0)?])
     }
 
     fn scales(&self, _: &Operands) -> Result<Vec<Scale>> {

@@ -86,7 +86,9 @@ impl<'a> Attend<'a> {
             shape.visible(sequence, query).map(move |key| row * shape.keys + key)
         });
         let seed = at.value(ports::V).summary()?.norm.to_bits();
-        random::likely_mask(at, mask.spec.elements(), seen, 1.0 - shape.dropout, seed).map(Some)
+        // cuDNN gives four queries one mask, which is the defect attention-dropout-shared-masks.
+        let chance = [1.0 - shape.dropout, 4.0];
+        random::likely_mask(at, mask.spec.elements(), seen, chance, seed).map(Some)
     }
 
     /// Makes scores from signs so sharp that a few keys take all the weight, and one key too many or
