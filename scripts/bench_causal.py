@@ -32,9 +32,9 @@ WIDTH = 4
 
 
 def plain(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
-    """As models write it, for an x of (B, L, D)."""
-    y = functional.conv1d(x.mT, w[:, None], b, padding=WIDTH - 1, groups=len(w))
-    return functional.silu(y[..., : x.shape[1]]).mT
+    """For an x of (B, L, D). The compiler fuses this sum, and would leave a conv1d to cuDNN."""
+    padded, length = functional.pad(x, (0, 0, WIDTH - 1, 0)), x.shape[1]
+    return functional.silu(sum((padded[:, j : j + length] * w[:, j] for j in range(WIDTH)), b))
 
 
 def in_triton(x: Tensor, w: Tensor, b: Tensor) -> Tensor:

@@ -25,14 +25,14 @@ pub fn suspects<'a>(
         }
         None => chain.to_vec(),
     };
-    let shows = |found: &Match| match found.defect.symptom {
+    let shows = |symptom| match symptom {
         Symptom::Wrong => true,
         Symptom::NaN => verdict.wrong.iter().any(|wrong| wrong.has_nan),
         _ => false,
     };
-    let known = leading.iter().find_map(|&plan| {
-        Some((plan, Some(defects::matching(plan.graph(), plan.tag()).filter(shows)?)))
-    });
+    let known = leading
+        .iter()
+        .find_map(|&plan| Some((plan, Some(defects::showing(plan.graph(), plan.tag(), shows)?))));
     known.map_or_else(|| leading.iter().map(|&plan| (plan, None)).collect(), |only| vec![only])
 }
 

@@ -114,10 +114,7 @@ impl Run {
         // After a kernel's fault the context is lost, and every later plan would be blamed too.
         let is_alive = rig.memory.gpu().synchronize().is_ok();
         let symptom = if is_alive { Symptom::Refusal } else { Symptom::Crash };
-        let defect = |plan: &Plan| {
-            defects::matching(plan.graph(), plan.tag())
-                .filter(|found| found.defect.symptom == symptom)
-        };
+        let defect = |plan: &Plan| defects::showing(plan.graph(), plan.tag(), |its| its == symptom);
         let culprit =
             packs.iter().filter(|_| outcome == Outcome::Failed).find(|pack| match is_alive {
                 true => execute(std::slice::from_ref(pack)).is_err(),

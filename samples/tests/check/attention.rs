@@ -171,3 +171,23 @@ fn on_gpu_ragged_tensors_need_only_their_tokens() {
         );
     }
 }
+
+/// Few rows average no rounding out, and a head's sink has but one gradient.
+#[test]
+fn right_gradients_pass_however_their_terms_cancel() {
+    let with_sinks = (2..130).map(|queries| {
+        let (mask, dtype) = (["none", "causal"][queries / 2 % 2], ["bf16", "f16"][queries % 2]);
+        format!("--heads 1 --seq-len {queries} --head-dim 16 --sinks --mask {mask} --dtype {dtype}")
+    });
+    let others = [
+        "--heads 2 --seq-len 128 --head-dim 8 --value-dim 128 --dtype f16",
+        "--heads 2 --seq-len 1 --kv-len 240 --head-dim 128 --mask bottom-right",
+    ];
+    for flags in with_sinks.chain(others.map(String::from)) {
+        let problem = Attend::parse(&format!("--op backward --batch 1 {flags}")).unwrap();
+        let run = |trial: &Trial| trial.compute(verify::Precision::Working);
+        let verdict =
+            checker(problem.computation().unwrap()).check_on_host(Default::default(), run);
+        assert_eq!(verdict.unwrap().fault, None, "{flags}");
+    }
+}

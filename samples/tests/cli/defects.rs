@@ -17,8 +17,12 @@ const UNEVEN: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pa
 /// Their engines do not answer for a device profile.
 const ONLY_ON_A_GPU: [&str; 3] =
     ["dgrad-uneven-padding", "wgrad-long-stride", "dgrad-winograd-wide-padding"];
-const REWRITTEN: [&str; 3] =
-    ["pointwise-batch-unwritten", "attention-dq-nan", "attention-last-keys-nan"];
+const REWRITTEN: [&str; 4] = [
+    "attention-f8-last-keys-nan",
+    "pointwise-batch-unwritten",
+    "attention-dq-nan",
+    "attention-last-keys-nan",
+];
 
 fn entry(defect: &Defect) -> String {
     let places = defect.seen.iter().map(|seen| {

@@ -45,6 +45,8 @@ pub struct Accuracy {
     pub hides_tf32: bool,
     /// How many elements are computed from the same rounded intermediates, and so err together.
     pub erring_together: u64,
+    /// Whether one rounding can move all its elements the same way, by more than its share of them.
+    pub may_drift: bool,
     /// Whether Winograd's transform, if an engine used it, would take its largest tiles.
     pub has_large_tiles: bool,
 }
@@ -70,6 +72,7 @@ impl Accuracy {
             has_inexact_sums: false,
             hides_tf32: false,
             erring_together: 1,
+            may_drift: false,
             has_large_tiles: false,
         }
     }
@@ -99,6 +102,7 @@ impl Accuracy {
             erring_together: operands
                 .iter()
                 .fold(self.erring_together, |most, one| most.max(one.erring_together)),
+            may_drift: any(|one| one.may_drift),
             has_large_tiles: any(|one| one.has_large_tiles),
         }
     }

@@ -121,7 +121,7 @@ impl Expectation {
         let rounds_to_fp8 =
             self.accuracy.operands.bytes() == 1 && self.accuracy.erring_together > 1;
         let of_fp8 = if rounds_to_fp8 { self.accuracy.operands.roundoff() } else { 0.0 };
-        let drift = is_clear.then_some(MOST_DRIFT.max(of_fp8));
+        let drift = (is_clear && !self.accuracy.may_drift).then_some(MOST_DRIFT.max(of_fp8));
         Bounds { rounds_reference: true, relative, absolute, rms: None, drift }
     }
 

@@ -20,7 +20,9 @@ use crate::tasks::{DEFECT, Sharing, Task};
 
 /// A new context takes twice its final memory for a moment, so starts are kept this far apart.
 const STAGGER: Duration = Duration::from_millis(250);
-/// With this much free, the memory of a dozen contexts is in nobody's way.
+/// More would take over 3.5 GiB of the GPU, and save little, since the driver starts one at a time.
+const MOST_JOBS: usize = 9;
+/// With this much free, the memory of so many contexts is in nobody's way.
 const AMPLE_MEMORY: u64 = 16 << 30;
 
 pub struct Runner<'a> {
@@ -54,7 +56,7 @@ impl Runner<'_> {
         let has_room =
             self.jobs.is_none() && gpu.is_some_and(|gpu| gpu.free_bytes >= Some(AMPLE_MEMORY));
         let jobs = self.jobs.unwrap_or(if has_room {
-            (self.cores * 3 / 4).clamp(self.modest_jobs, 12)
+            (self.cores * 3 / 4).clamp(self.modest_jobs, MOST_JOBS)
         } else {
             self.modest_jobs
         });

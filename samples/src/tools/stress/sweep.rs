@@ -155,9 +155,7 @@ fn check(chain: &Chain, unproven: &[VariantPack], run: &Run) -> Result<Option<bo
     };
     let reason = "it has no NONDETERMINISTIC note, and its bits differ between runs";
     if let Some(plan) = chain.iter().find(varies).or(unproven.last()).map(VariantPack::plan) {
-        let is_wrong = |found: &defects::Match| found.defect.symptom == defects::Symptom::Wrong;
-        let defect = defects::matching(plan.graph(), plan.tag())
-            .filter(is_wrong)
+        let defect = defects::showing(plan.graph(), plan.tag(), |it| it == defects::Symptom::Wrong)
             .or_else(|| defects::varying(plan.graph(), plan.tag()));
         run.sheet.set_verdict(
             plan,

@@ -84,6 +84,22 @@ pub(super) const OF_ATTENTION: &[Defect] = &[
         ..USUAL
     },
     Defect {
+        id: "attention-f8-last-keys-nan",
+        symptom: Symptom::NaN,
+        description: "In FP8, cuDNN 9.19 still has `attention-last-keys-nan`.",
+        remedy: "Give the lengths, even if they are the full ones. `GraphBuilder::build` does that.",
+        seen: &[hopper(91900, &[6])],
+        reproducer: Some(
+            "--family attention --op backward --batch 1 --heads 2 --seq-len 128 --kv-len 72 --head-dim 128 --dtype f8",
+        ),
+        condition: |graph| {
+            in_backward(graph, |call| is_fp8(call) && is_unmasked(call) && call.keys % 128 != 0)
+        },
+        versions: 91900..u32::MAX,
+        rewrite: Some(state_full_lengths),
+        ..USUAL
+    },
+    Defect {
         id: "attention-bias-gradient-capped",
         symptom: Symptom::Wrong,
         description: "Attention's gradient of a learned bias is wrong when a soft cap, or any other change of the scores, comes before that bias.",
@@ -127,19 +143,15 @@ pub(super) const OF_ATTENTION: &[Defect] = &[
         symptom: Symptom::Wrong,
         description: "Attention in FP8 builds and is wrong when it has dropout.",
         remedy: "Use bf16 or f16.",
-        seen: &[hopper(91400, &[2])],
-        reproducer: Some(
-            "--family attention --op forward --batch 1 --heads 1 --dtype f8 --dropout 0.25",
-        ),
+        seen: &[hopper(91400, &[2]), hopper(91900, &[2])],
         condition: |graph| in_attention(graph, drops_in_fp8),
-        versions: 0..91900,
         guard: Guard::Refusal,
         ..USUAL
     },
     Defect {
         id: "attention-f8-dropout-faults",
         symptom: Symptom::Crash,
-        description: "Attention in FP8 faults on an illegal address when it has dropout.",
+        description: "Attention in FP8 can also fault on an illegal address when it has dropout.",
         remedy: "Use bf16 or f16.",
         seen: &[hopper(91900, &[2])],
         condition: |graph| in_attention(graph, drops_in_fp8),
@@ -150,14 +162,16 @@ pub(super) const OF_ATTENTION: &[Defect] = &[
     Defect {
         id: "attention-f8-dq-last-queries",
         symptom: Symptom::Wrong,
-        description: "In FP8, half of dQ's elements are zero for the last queries of a sequence that ends inside a tile.",
-        remedy: "Pad the queries to a multiple of 128 and give no lengths, or use bf16 or f16.",
-        seen: &[hopper(91900, &[6])],
+        description: "In FP8, half of dQ's elements are zero for the last few queries when their number ends inside a tile.",
+        remedy: "Pad the queries to a multiple of 64, or use bf16 or f16.",
+        seen: &[hopper(91400, &[2]), hopper(91900, &[6])],
         reproducer: Some(
             "--family attention --op backward --batch 1 --heads 1 --seq-len 72 --head-dim 128 --dtype f8",
         ),
         condition: |graph| {
-            in_backward(graph, |call| is_fp8(call) && (call.queries % 128 != 0 || call.has_lengths))
+            in_backward(graph, |call| {
+                is_fp8(call) && (call.queries % 64 != 0 || call.q.is_ragged())
+            })
         },
         guard: Guard::Refusal,
         ..USUAL

@@ -25,5 +25,5 @@ pub use self::defect::{Defect, Guard, Match, Sighting, Symptom};
 pub use self::graphs::{by_id, met_by};
 pub(crate) use self::graphs::{conditions_met, rewritten};
 pub use self::known::KNOWN;
-pub use self::plans::{matching, varying};
+pub use self::plans::{matching, showing, varying};
 pub(crate) use self::trials::rounds_to_tf32;

@@ -1,22 +1,28 @@
 //! The defects that a plan could show, and keeping such a plan from its caller.
 
-use super::defect::{Defect, Guard, Match};
+use super::defect::{Defect, Guard, Match, Symptom};
 use super::trials;
 use crate::{Error, Graph, NumericalNote, Plan, PlanTag, Result, Version};
 
 /// The first known defect that this plan of `graph` could show.
 pub fn matching(graph: &Graph, tag: &PlanTag) -> Option<Match> {
-    first(graph, tag, |guard| {
-        guard != Guard::Determinism && (graph.allows_defects || guard != Guard::Fence)
+    showing(graph, tag, |_| true)
+}
+
+/// The first of those whose symptom `fits` what was seen.
+pub fn showing(graph: &Graph, tag: &PlanTag, fits: impl Fn(Symptom) -> bool) -> Option<Match> {
+    first(graph, tag, |&Defect { guard, symptom, .. }| {
+        let is_guarded = guard == Guard::Fence && !graph.allows_defects;
+        guard != Guard::Determinism && !is_guarded && fits(symptom)
     })
 }
 
 /// The known defect by which this plan's bits could differ between runs, though no note says so.
 pub fn varying(graph: &Graph, tag: &PlanTag) -> Option<Match> {
-    first(graph, tag, |guard| guard == Guard::Determinism)
+    first(graph, tag, |defect| defect.guard == Guard::Determinism)
 }
 
-fn first(graph: &Graph, tag: &PlanTag, counts: impl Fn(Guard) -> bool) -> Option<Match> {
+fn first(graph: &Graph, tag: &PlanTag, counts: impl Fn(&Defect) -> bool) -> Option<Match> {
     let is_of_kind = |guard| {
         graph.engine(tag.engine).ok().is_none_or(|engine| match guard {
             Guard::WinogradEngines => engine.notes().has(NumericalNote::WINOGRAD),
@@ -24,7 +30,7 @@ fn first(graph: &Graph, tag: &PlanTag, counts: impl Fn(Guard) -> bool) -> Option
             _ => engine.notes().compiles_at_run_time(),
         })
     };
-    let mut counted = graph.defects().iter().filter(|defect| counts(defect.guard));
+    let mut counted = graph.defects().iter().filter(|defect| counts(defect));
     counted.find_map(|defect| defect.matches(tag, is_of_kind, graph.place()))
 }
 

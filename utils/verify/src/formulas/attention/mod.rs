@@ -162,6 +162,9 @@ impl Formula for Attend<'_> {
         let usual = Some(Accuracy {
             intermediate_error,
             erring_together,
+            // The gradients cancel against o, whose rounding is one error for a few rows, or beside a sink.
+            may_drift: self.shape.is_backward
+                && (self.options.sinks.is_some() || self.shape.queries < 4),
             ..Accuracy::new(self.shape.keys as u64, dtype, Exactness::Near)
         });
         // FP8's tensor cores keep fewer bits of a sum than f32 has.
@@ -247,7 +250,16 @@ impl Formula for Attend<'_> {
             let scales = [plain(stored[0] * weights * size(ports::V)?), plain(1.0)];
             return Ok(scales[..1 + usize::from(self.options.saves_statistics)].into());
         }
-        let of_scores = weights * size(ports::D_O)? * size(ports::V)?;
+        // Sharp scores leave most rows to a sink, so a sample misses the few that count.
+        let is_uneven = at.are_exact && self.options.sinks.is_some();
+        let weights = if is_uneven { weights.max(0.5) } else { weights };
+        // dO·v sums over a value's elements, and the scores' scale undoes only a key's.
+        let longer = (at.value(ports::V).spec.dims()[3] as f64 / self.head_dim() as f64).max(1.0);
+        let of_scores = weights * size(ports::D_O)? * size(ports::V)? * longer.sqrt();
+        // In f16 the scores' gradients may be so small that they are rounded to its least step.
+        let dtype = at.value(ports::Q).spec.dtype();
+        let least_normal = dtype.least_positive() / dtype.roundoff();
+        let of_scores = if self.is_fp8() { of_scores } else { of_scores.max(least_normal) };
         // The rounding of o, which is as large as the weights, enters times a single key or query.
         let times = |port, terms: f64| -> Result<Scale> {
             Ok(Scale {
@@ -261,8 +273,7 @@ impl Formula for Attend<'_> {
         // A bias's element sums the gradients of all the scores that share it.
         let of_bias = of_scores * dot * (rows * (heads * keys) as f64 / in_bias).sqrt();
         // Where a sink takes nearly all the weight, o is rounded to the type's least step.
-        let dtype = at.value(ports::Q).spec.dtype();
-        let of_dots = of_scores.max(size(ports::D_O)? * dtype.least_positive() / dtype.roundoff());
+        let of_dots = of_scores.max(size(ports::D_O)? * least_normal);
         Ok(self.given([
             Scale::default(),
             Scale::default(),
@@ -271,8 +282,8 @@ impl Formula for Attend<'_> {
             plain(stored[2] * weights * size(ports::D_O)? * sharing),
             // A mask may leave a few keys all the weight.
             Scale { peak: 3.0 * weights * of_bias, ..plain(of_bias / (keys as f64).sqrt()) },
-            // Each row adds a share of its Σ dO·O.
-            plain(of_dots * dot * rows.sqrt() / 4.0),
+            // Each row may add all of its Σ dO·O.
+            plain(of_dots * dot * rows.sqrt()),
         ]))
     }
 
