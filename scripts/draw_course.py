@@ -3,6 +3,7 @@
 
 import argparse
 import itertools
+import math
 from collections.abc import Callable
 from html import escape
 from pathlib import Path
@@ -14,6 +15,20 @@ svg{--paper:#fff;--ink:#1f2328;--line:#8c959f;
 --c0:#174a7c;--c1:#1a5a2a;--c2:#7a3d12;--c3:#523583}}
 text{font:13px sans-serif;fill:var(--ink)}rect{stroke:var(--line)}
 """
+
+# The µs of each plan by its workspace in MiB, and whether it has tensor cores. An H100 with cuDNN
+# 9.19 gave them for: run_from_cudnn_find --input 32,128,28,28 --filter 128,128,3,3 --pad 1
+# --dtype f32 --layout nchw --avoid-compiling. Two plans that lie far outside are left out.
+MEASURED = {
+    (0.0, False): [224, 240, 245, 266, 270, 333, 385],
+    (12.8, True): [61, 61, 62, 111],
+    (25.1, True): [51, 55, 62, 63, 63, 66, 67, 72, 73, 73, 78, 86, 87, 96, 97, 104, 116, 137]
+    + [163, 176, 195, 385],
+    (25.3, True): [127],
+    (26.6, True): [70],
+    (31.1, True): [92],
+    (41.1, True): [83],
+}
 
 
 class Picture:
@@ -149,11 +164,32 @@ def paged_cache() -> Picture:
     return picture
 
 
+def time_and_workspace() -> Picture:
+    picture = Picture(700, 330)
+    picture.text(12, 22, "The plans of one f32 convolution in NCHW, on an H100. Lower is faster.")
+
+    def place(mebibytes: float, micros: float) -> tuple[float, float]:
+        return 110 + 12.5 * mebibytes, 262 - 70 * math.log2(micros / 50)
+
+    for micros in (50, 100, 200, 400):
+        picture.text(72, place(0, micros)[1] + 4, f"{micros} µs", "end")
+    for mebibytes in range(0, 50, 10):
+        picture.text(place(mebibytes, 50)[0], 294, f"{mebibytes} MiB", "middle")
+    picture.text(360, 318, "workspace", "middle")
+    for (workspace, has_tensor_cores), times in MEASURED.items():
+        for x, y in (place(workspace, micros) for micros in times):
+            picture.box(x - 5, y - 4, (10, 8), 0 if has_tensor_cores else 2)
+    for row, (colour, words) in enumerate([(2, "no tensor cores"), (0, "tensor cores")]):
+        picture.box(540, 52 + 24 * row, (10, 8), colour)
+        picture.text(558, 61 + 24 * row, words)
+    return picture
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the course's own is docs/course/pictures")
     folder = parser.parse_args().folder
-    for draw in (graph_to_kernel, layouts, geometry, masks, paged_cache):
+    for draw in (graph_to_kernel, layouts, geometry, masks, paged_cache, time_and_workspace):
         (folder / f"{draw.__name__}.svg").write_text(draw().svg(), "utf-8")
 
 

@@ -26,19 +26,19 @@ const REWRITTEN: [&str; 4] = [
 
 fn entry(defect: &Defect) -> String {
     let places = defect.seen.iter().map(|seen| {
-        let engines = match seen.engines {
-            [] => String::new(),
-            [one] => format!(", engine {one}"),
-            many => format!(", engines {}", many.iter().join(", ")),
-        };
-        format!("cuDNN {} on sm_{}{engines}", seen.cudnn, seen.arch)
+        let arch = if seen.arch == 90 { String::new() } else { format!(" on sm_{}", seen.arch) };
+        match seen.engines {
+            [] => format!("{}{arch}", seen.cudnn),
+            engines => format!("{}{arch} ({})", seen.cudnn, engines.iter().join(", ")),
+        }
     });
-    let seen = match places.format("; ").to_string() {
-        none if none.is_empty() => "It has not been reproduced here.".to_owned(),
+    let seen = match places.format(" and ").to_string() {
+        none if none.is_empty() => "We have not seen it.".to_owned(),
         places => format!("Seen with {places}."),
     };
     let versions = match [defect.versions.start, defect.versions.end].map(Version) {
-        [_, Version(u32::MAX)] => String::new(),
+        [Version(0), Version(u32::MAX)] => String::new(),
+        [start, Version(u32::MAX)] => format!(" It applies from {start}."),
         [Version(0), end] => format!(" It applies before {end}."),
         [start, end] => format!(" It applies from {start}, and before {end}."),
     };
@@ -49,7 +49,7 @@ fn entry(defect: &Defect) -> String {
         Guard::AllEngines => " Guard: no engine.",
         Guard::WinogradEngines => " Guard: no Winograd engine.",
         Guard::EnginesWith(_) => " Guard: no engine with the same knobs.",
-        Guard::Refusal => " Guard: no engine, on any version.",
+        Guard::Refusal => " It is always refused.",
         Guard::Determinism => " Guard: no such plan, where bits must repeat.",
         Guard::Fence => " Guard: a fence.",
         _ => "",

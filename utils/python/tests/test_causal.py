@@ -42,7 +42,11 @@ def assert_near(got, expected, dtype):
 @pytest.mark.parametrize("seed", range(24))
 def test_the_function_and_its_gradients_agree_with_f64(device, seed):
     dice = random.Random(seed)
-    batch, dim, length = dice.randint(1, 3), dice.choice([1, 5, 64, 64]), dice.choice([1, 2, 77, 600])
+    batch, dim, length = (
+        dice.randint(1, 3),
+        dice.choice([1, 5, 64, 64]),
+        dice.choice([1, 2, 77, 600]),
+    )
     width, dtype, activation = (
         dice.choice([1, 2, 4, 4, 9, 256]),
         dice.choice(TYPES),
@@ -106,7 +110,9 @@ def test_steps_of_one_token_continue_a_sequence(device, dtype, length, is_last):
     weight = torch.randn(600, 4, device=device, dtype=torch.float32 if length == 4 else dtype)
     bias, slots = torch.randn_like(weight[:, 0]), torch.tensor([2, 0, -1], device=device).int()
     states = x.new_zeros(4, length, 600).mT if is_last else x.new_zeros(4, 600, length)
-    steps = [causal_conv1d_update(it, states, weight, bias, "silu", None, slots) for it in x.unbind(2)]
+    steps = [
+        causal_conv1d_update(it, states, weight, bias, "silu", None, slots) for it in x.unbind(2)
+    ]
     expected = plain(*wide(x, weight, bias), "silu")[0] * torch.tensor([1, 1, 0])[:, None, None]
     assert_near(torch.stack(steps, 2), expected, dtype)
     assert torch.equal(states[2], F.pad(x[0], (2, 0))[:, -length:]) and not states[1::2].any()

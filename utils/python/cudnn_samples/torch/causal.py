@@ -47,7 +47,12 @@ def _is_silu(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | N
 
 
 def _run(
-    call: Convolve, x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, silu: bool
+    call: Convolve,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seq_idx: Tensor | None,
+    silu: bool,
 ) -> Tensor:
     if torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)

@@ -85,7 +85,10 @@ class Convolve:
         inputs = (x, weight, bias, seq_idx)
         # The usual call converts nothing, and so need not look again.
         self.is_ready = all(a is b for a, b in zip(inputs, self._inputs(*inputs), strict=True))
-        self.strides = (x.numel() // len(x), *((1, x.shape[1]) if self.channels_last else (x.shape[2], 1)))
+        self.strides = (
+            x.numel() // len(x),
+            *((1, x.shape[1]) if self.channels_last else (x.shape[2], 1)),
+        )
         self.is_like_x = x.stride() == self.strides
         strides = [x.stride(0) * (len(x) > 1), x.stride(2), x.data_ptr() % 16]
         self.kernel = functools.cache(

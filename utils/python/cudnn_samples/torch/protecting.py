@@ -143,8 +143,8 @@ def _refuse(invocation: hooks.Invocation, run: Callable[[], Any]) -> object:
 def protect() -> None:
     """Keeps cuDNN's known defects away from this process. Call it at the top of the script.
 
-    It blocks up to two engines through an errata file, to which it adds the rules of your own. Any other
-    convolution or attention that meets a defect's condition goes to PyTorch's own kernels.
+    It blocks up to two engines through an errata file, to which it adds the rules of your own.
+    Any other convolution or attention that meets a defect's condition goes to PyTorch's kernels.
     Once cuDNN has run it is too late, and this raises a RuntimeError.
     """
     if is_protected():
