@@ -125,11 +125,11 @@ def reports_in_turn(commands: list[list[str]]) -> Iterator[Json]:
             started.append((subprocess.Popen(command, stdout=output, env=environment), output))
         for lesson, _ in started:
             os.waitid(os.P_PID, lesson.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        for lesson, output in started:
+        for lesson, report in started:
             lesson.send_signal(signal.SIGCONT)
             lesson.wait()
-            output.seek(0)
-            yield json.load(output)
+            report.seek(0)
+            yield json.load(report)
     finally:
         for lesson, _ in started:
             lesson.kill()

@@ -131,4 +131,4 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc]
 
 
 # It takes the operator's arguments and then their `Convolve`. `Function.apply` is a slower wrapper.
-with_gradients = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+with_gradients = super(torch.autograd.Function, _Eager).apply
