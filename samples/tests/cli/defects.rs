@@ -15,8 +15,12 @@ use crate::support::{Run, Sandbox, in_parallel, root, run};
 
 const UNEVEN: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pad 1 --stride 2 --dtype f32 --layout nchw";
 /// Their engines do not answer for a device profile.
-const ONLY_ON_A_GPU: [&str; 3] =
-    ["dgrad-uneven-padding", "wgrad-long-stride", "dgrad-winograd-wide-padding"];
+const ONLY_ON_A_GPU: [&str; 4] = [
+    "dgrad-uneven-padding",
+    "dgrad-transposed-part-tile",
+    "wgrad-long-stride",
+    "dgrad-winograd-wide-padding",
+];
 const REWRITTEN: [&str; 4] = [
     "attention-f8-last-keys-nan",
     "pointwise-batch-unwritten",
@@ -136,9 +140,7 @@ fn meet_their_conditions(defects: impl Iterator<Item = &'static Defect>, library
                 "cudnn_stress {flags} --device h100 --avoid-defects --cudnn {folder:?}"
             ));
             let is_blocked = ran.column("plans", "defect").iter().any(|defect| *defect == id);
-            // cuDNN offers this one's engine only to a real GPU.
-            let is_offered = id != "dgrad-transposed-part-tile";
-            assert_eq!(is_blocked, is_offered && !REWRITTEN.contains(&id), "{id}\n{}", ran.stderr);
+            assert_eq!(is_blocked, !REWRITTEN.contains(&id), "{id}\n{}", ran.stderr);
             if ran.json["status"] != "planned" {
                 ran.is("skipped").because(cudnn::defects::by_id(id).unwrap().remedy);
             }

@@ -146,7 +146,10 @@ fn what_the_frontend_refuses_is_met_on_its_versions_alone() {
         [false, true, true, false]
     );
     assert_eq!(ids(&dropout(0.25), 91900), ["attention-dropout-shared-masks"]);
-    assert_eq!(ids(&dropout(0.1), 91900)[0], "attention-dropout-sixteenths");
+    assert_eq!(
+        ids(&dropout(0.1), 91900),
+        ["attention-dropout-sixteenths", "attention-dropout-shared-masks"]
+    );
 }
 
 #[test]
