@@ -78,14 +78,16 @@ impl Format {
     #[inline(always)]
     pub fn decode(self, bits: u16) -> f64 {
         let magnitude = bits & (self.sign_bit() - 1);
-        // In an f64's place these bits mean the same, but for the exponent's bias.
-        let biased = f64::from_bits(u64::from(magnitude) << (52 - self.fraction_bits));
         let value = if magnitude > self.overflow() {
             f64::NAN
         } else if magnitude == self.overflow() && self.has_infinity {
             f64::INFINITY
+        } else if magnitude >> self.fraction_bits == 0 {
+            f64::from(magnitude) * power_of_two(self.least_exponent() - self.fraction_bits as i32)
         } else {
-            biased * power_of_two(1022 + self.least_exponent())
+            // In an f64's place these bits mean the same, but for the exponent's bias.
+            f64::from_bits(u64::from(magnitude) << (52 - self.fraction_bits))
+                * power_of_two(1022 + self.least_exponent())
         };
         f64::from_bits(value.to_bits() | u64::from(bits & self.sign_bit() != 0) << 63)
     }
