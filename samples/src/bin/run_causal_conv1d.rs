@@ -6,7 +6,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use causal_kernels::Kernels;
+use causal_kernels::{Kernels, Reverse};
 use clap::Parser;
 use common::lesson::causal::{self, Others, Passes, Provider, ProviderFlags, Totals};
 use common::lesson::{AnyProblem, Layout, Run, Sample, execute, nvrtc, require};
@@ -61,7 +61,7 @@ fn teach(args: &Args, causal: &Causal, run: &Run) -> Result<()> {
             return Ok(());
         }
         providers.into_iter().try_for_each(|provider| match (provider, &fft) {
-            (Provider::Fft, Ok(calls)) => causal::through_fft(calls, causal, run),
+            (Provider::Fft, Ok(calls)) => through_fft(calls, causal, run),
             (Provider::Graph, _) => execute_graphs(&chains, causal, run),
             _ => exercise(provider, causal, run),
         })?;
@@ -146,6 +146,43 @@ fn execute_graphs(chains: &Chains, causal: &Causal, run: &Run) -> Result<()> {
         backward: &|gradients| totals.set_aside(gradients).and_then(|()| execute(&backward)),
         packs: [&forward, &backward],
         must_repeat: run.flags.deterministic,
+    };
+    causal::exercise(run, causal, passes)
+}
+
+/// The FFT calls only convolve, and want the taps in the opposite order. Small graphs around them
+/// add the bias, apply the activation and accumulate the gradients.
+fn through_fft(calls: &Calls, causal: &Causal, run: &Run) -> Result<()> {
+    let plans = &run.plan_chain(&causal.in_running_order([]))?;
+    causal::set_weight_layout(run, causal, WeightOrder::ChannelsFirst)?;
+    let (chains, memory, conv) =
+        (Chains::in_order(causal, plans), &run.rig()?.memory, causal.conv1d());
+    let (forward, backward) = (run.bind_chain(&chains.forward)?, run.bind_chain(&chains.backward)?);
+    let [x, w, dsum, sum, dx, dw_now] =
+        causal::buffers(run, ["x", "w", causal.graph_operands()[2].0, "sum", "dx", "dw_now"])?;
+    let reversed = |name| memory.buffer_or_new(name, w.len() as u64);
+    let (w_reversed, dw_reversed) = (reversed("w reversed")?, reversed("dw reversed")?);
+    let fft = calls.fft(memory.gpu(), &conv)?;
+    let (reverse, totals) =
+        (Reverse::new(memory.gpu(), &nvrtc(run.device().cudnn())?, conv)?, Totals::of(run)?);
+    let convolve = || {
+        reverse.copy(&w, &w_reversed)?;
+        fft.forward([&x, &w_reversed], &sum)
+    };
+    // The sum is still there from the forward pass. The last two plans add to dw and db.
+    let (before, after) = backward.split_at(backward.len() - 2);
+    let passes = Passes {
+        provider: Provider::Fft,
+        forward: &|| convolve().and_then(|()| execute(&forward)),
+        backward: &|gradients| {
+            totals.set_aside(gradients)?;
+            execute(before)?;
+            fft.backward([&x, &w_reversed, &dsum], [&dx, &dw_reversed])?;
+            reverse.copy(&dw_reversed, &dw_now)?;
+            execute(after)
+        },
+        packs: [&[], &[]],
+        must_repeat: false,
     };
     causal::exercise(run, causal, passes)
 }

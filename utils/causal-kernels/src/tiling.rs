@@ -65,10 +65,15 @@ impl Tiling {
         self.sizes.batch * self.tiles_in_row()
     }
 
+    /// The halo, as far as the copy engine's warps transpose it.
+    fn tail(&self) -> u64 {
+        halo(self.width).next_multiple_of(32)
+    }
+
     /// Two past a multiple of four, which spreads the groups of two rows over all banks.
     fn plane_rows(&self) -> u64 {
         if self.has_engine {
-            return (self.tile() + halo(self.width).next_multiple_of(32)).div_ceil(8 * self.groups);
+            return (self.tile() + self.tail()).div_ceil(8 * self.groups);
         }
         let least = (self.tile() + halo(self.width) + 8).div_ceil(8 * self.groups);
         (least + 2).next_multiple_of(4) - 2
@@ -175,7 +180,7 @@ impl Tiling {
         is_backward: bool,
         machine: Machine,
     ) -> Option<Cut> {
-        let (tail, row_bytes) = (halo(self.width).next_multiple_of(32), 2 * channels);
+        let (tail, row_bytes) = (self.tail(), 2 * channels);
         // An odd number of 16 bytes puts eight neighbouring channels in different banks.
         let block =
             Block { channels, channel_bytes: self.channel_bytes(is_backward) | 16, workers };
@@ -214,13 +219,17 @@ pub(crate) fn tiles(conv: &Conv1d, is_backward: bool, machine: Machine) -> Cut {
         (true, ..=64) => &[[4, 32, 16, 1], [8, 16, 16, 1]],
         (true, _) => &[[8, 16, 16, 1], [4, 16, 16, 2], [4, 16, 16, 1]],
     };
-    let by_engine = shapes.iter().filter(|_| suits_engine).find_map(|&[groups, ref block @ ..]| {
+    let by_engine = |&[groups, ref block @ ..]: &[u64; 4]| {
         Tiling { has_engine: true, ..tiling(groups) }.by_engine(*block, is_backward, machine)
-    });
+    };
     let plain = tiling(if has_tensor_cores { 4 } else { 3 });
     match layout {
         Layout::Ncw => plain.time_last(is_backward, machine),
-        Layout::Nwh => by_engine.unwrap_or_else(|| plain.channels_last(is_backward, machine)),
+        Layout::Nwh => shapes
+            .iter()
+            .filter(|_| suits_engine)
+            .find_map(by_engine)
+            .unwrap_or_else(|| plain.channels_last(is_backward, machine)),
     }
 }
 

@@ -2,13 +2,11 @@
 
 mod benchmark;
 mod exercise;
-mod fft;
 mod provider;
 mod stream_benchmark;
 
 pub use exercise::{
     Passes, Totals, buffers, exercise, nwh_weight_order, print_rows, set_weight_layout,
 };
-pub use fft::through_fft;
 pub use provider::{Others, Provider, ProviderFlags, missing_headers};
 pub use stream_benchmark::{Timed, bench_stream, check_and_time};

@@ -78,14 +78,10 @@ impl Runner<'_> {
         // Each running task reads it, and one that is being timed writes it.
         let floor = RwLock::new(());
         let run = |task: &Task| {
-            let is_hurried = jobs > 1 && tasks.len() > 1 && sharing_of(task) < Sharing::Timed;
-            let stops = sharing_of(task) == Sharing::Timed;
-            let company = if stops {
-                "stop"
-            } else if is_hurried {
-                "hurry"
-            } else {
-                ""
+            let (company, is_hurried) = match sharing_of(task) {
+                Sharing::Timed => ("stop", false),
+                Sharing::Beside | Sharing::Shared if jobs > 1 && tasks.len() > 1 => ("hurry", true),
+                _ => ("", false),
             };
             let mut share = Some(floor.read());
             let turn = || {
