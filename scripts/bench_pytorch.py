@@ -40,6 +40,8 @@ Json = dict[str, Any]
 SAMPLE_MICROS = 300.0
 MAX_REPEATS = 16
 SAMPLES = 30
+# As in our own timer: work that has had this long gets no more samples, since its noise is small.
+BUDGET_MICROS = 50_000.0
 REST_SECONDS = 0.1
 # As in our own timer: 40 ms of heavy work would reach the power limit, and lower the clock.
 BURST_SECONDS, PAUSE_SECONDS = 0.015, 0.045
@@ -74,11 +76,14 @@ def graph_timer(work: Callable[[], object], repeats: int) -> Callable[[], float]
 def median_micros(work: Callable[[], object]) -> float:
     work()  # Benchmark mode searches during the first call.
     # A plain call would count Python's time, and leave too few repeats to hide a graph's launch.
-    rough = graph_timer(work, MAX_REPEATS)()
+    rough = graph_timer(work, 1)()
+    if rough < SAMPLE_MICROS:
+        rough = graph_timer(work, MAX_REPEATS)()
     sample = graph_timer(work, min(math.ceil(SAMPLE_MICROS / rough), MAX_REPEATS))
     time.sleep(REST_SECONDS)
-    samples, rested = [], time.perf_counter()
-    for _ in range(SAMPLES):
+    samples: list[float] = []
+    rested = time.perf_counter()
+    while len(samples) < SAMPLES and sum(samples) < BUDGET_MICROS:
         if time.perf_counter() - rested > BURST_SECONDS:
             time.sleep(PAUSE_SECONDS)
             rested = time.perf_counter()

@@ -1,7 +1,7 @@
 //! Running a child process that may crash or hang.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -64,6 +64,15 @@ pub fn with_one_queue(command: &mut Command) -> &mut Command {
 /// Ends this process without running its libraries' destructors, which another thread may not survive.
 pub fn exit_now(code: i32) -> ! {
     signal_hook::low_level::exit(code)
+}
+
+/// In a child of [`run`] that has said all, ends it. Unloading cuDNN would keep its parent waiting.
+///
+/// Any other process ends in the usual way, since a profiler may write its records then.
+pub fn leave_parent(code: u8) {
+    if std::env::var_os(IS_CHILD).is_some() && io::stdout().flush().is_ok() {
+        exit_now(code.into());
+    }
 }
 
 /// How a child ended.

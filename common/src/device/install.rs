@@ -105,6 +105,6 @@ pub fn ask_child<T: DeserializeOwned>(
 pub fn answer<T: serde::Serialize>(question: &str, find_out: impl FnOnce(&OsStr) -> T) {
     if let Some(subject) = std::env::var_os(question) {
         writeln!(std::io::stdout(), "\n{}", serde_json::json!(find_out(&subject))).ok();
-        std::process::exit(0);
+        child::exit_now(0);
     }
 }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::{fmt, thread};
 
 use anyhow::Result;
-use cudnn::{BundledProfile, DeviceProfile, Handle, Needs, Target};
+use cudnn::{BundledProfile, Cudnn, DeviceProfile, Handle, Needs, Target};
 use gpu::{Driver, Gpu, Nvrtc};
 use itertools::Itertools;
 use verify::memory::RESERVE;
@@ -149,12 +149,19 @@ fn open_context(driver: Driver, ordinal: usize) -> Result<Gpu, Finding> {
 
 pub fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
     let driver = Driver::load().map_err(|error| Finding::of_driver(&error))?;
+    // This starts the driver, and compute-sanitizer crashes at exit if cuDNN loads meanwhile.
     // A driver that is too old explains whatever else it does wrong, so the search goes on anyway.
     let arch = driver.devices().ok().and_then(|gpus| Some(gpus.get(ordinal)?.arch));
     let needs = Needs::gpu(driver.version().ok(), arch);
-    // Making a context and searching for cuDNN each take a good part of a second, so they overlap.
+    // Making a context and reading cuDNN each take a good part of a second, so they overlap.
     let (gpu, Choice { location, passed_over }) = thread::scope(|scope| {
-        let search = scope.spawn(|| install::choose(flag, needs));
+        let search = scope.spawn(|| {
+            let choice = install::choose(flag, needs);
+            if let (Ok(location), Some(_)) = (&choice.location, arch) {
+                Cudnn::preload(&location.folder);
+            }
+            choice
+        });
         let gpu = open_context(driver, ordinal);
         (gpu, search.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
@@ -162,8 +169,7 @@ pub fn open_gpu(ordinal: usize, flag: Option<&Path>) -> Result<Place, Finding> {
         Err(finding) if finding.code == "driver_too_old" => finding.clone(),
         _ => fault,
     })?;
-    // Loading starts CUDA on this thread's current GPU. On any other thread that would be GPU 0.
-    // And compute-sanitizer crashes at exit if cuDNN loads while the driver starts.
+    // Opening starts CUDA on this thread's current GPU. On any other thread that would be GPU 0.
     let cudnn = install::open(&location?)?;
     let info = gpu.info();
     Finding::gpu_too_old(&info.name, info.arch).map_or(Ok(()), Err)?;

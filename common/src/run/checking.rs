@@ -29,12 +29,11 @@ impl Run {
 
     /// The same for graphs that run in order. Each gets the fastest of the heuristics' first `count` plans.
     pub fn verify_chain(&self, graphs: &[GraphBuilder], count: usize) -> Result<Vec<Plan>> {
-        let count = if self.flags.avoid_compiling { 1 } else { count };
-        let mut choices: Vec<Vec<Plan>> = match count {
-            1 => self.plan_chain(graphs)?.into_iter().map(|plan| vec![plan]).collect(),
-            _ => graphs.iter().map(|graph| self.plan_some(graph, count)).try_collect()?,
-        };
+        let mut choices =
+            self.plan_each(graphs, if self.flags.avoid_compiling { 1 } else { count })?;
         if self.gpu().is_some() {
+            // From its first timing on, this process may be keeping others waiting.
+            self.checker()?.draw_ahead()?;
             for plans in choices.iter_mut().filter(|plans| plans.len() > 1) {
                 *plans =
                     vec![self.fastest(&self.bind_all(plans, &[])?, Sampling::Race)?.plan().clone()];

@@ -337,5 +337,6 @@ fn conclude(mut report: Report, result: Result<Status>) -> ExitCode {
         _ => output::aside(format_args!("{status}: {reason}")),
     }
     output::finish(&report);
+    child::leave_parent(status.code());
     status.into()
 }

@@ -22,34 +22,36 @@ impl Run {
         Ok(plans)
     }
 
-    /// Records the first plan of each graph in a chain. They are built on threads, since each may compile.
+    /// Records the first plan of each graph in a chain.
     pub fn plan_chain(&self, graphs: &[GraphBuilder]) -> Result<Vec<Plan>> {
-        let filter = &self.filter;
-        let built =
-            self.device().on_threads(rayon::current_num_threads(), graphs, |target, graph| {
-                let graph = filter.build_graph(graph, target)?;
-                let candidates = filter.build_first(&graph.heuristics(&USUAL_HEURISTICS)?);
-                cudnn::Result::Ok((graph, candidates))
-            })?;
+        Ok(self.plan_each(graphs, 1)?.concat())
+    }
+
+    /// Records the heuristics' best `count` plans of each graph, or else the first that builds.
+    /// They are built on threads, since each may compile.
+    pub(super) fn plan_each(
+        &self,
+        graphs: &[GraphBuilder],
+        count: usize,
+    ) -> Result<Vec<Vec<Plan>>> {
+        let (filter, threads) = (&self.filter, rayon::current_num_threads());
+        let built = self.device().on_threads(threads, graphs, |target, graph| {
+            let graph = filter.build_graph(graph, target)?;
+            let configs = graph.heuristics(&USUAL_HEURISTICS)?;
+            let (best, rest) = configs.split_at(count.min(configs.len()));
+            let mut candidates = filter.build_on_threads(best, threads)?;
+            if candidates.first_accepted().is_none() {
+                candidates.0.extend(filter.build_first(rest).0);
+            }
+            cudnn::Result::Ok((graph, candidates))
+        })?;
         let (mut plans, mut first) = (Vec::new(), None);
         for (graph, candidates) in built.into_iter().collect::<cudnn::Result<Vec<_>>>()? {
-            plans.extend(self.record(&graph, candidates)?);
+            plans.push(self.record(&graph, candidates)?);
             self.sheet.section(|section| {
                 section.chosen = first.get_or_insert(section.chosen.take()).clone()
             });
         }
         Ok(plans)
-    }
-
-    /// Records up to `count` plans of a graph, the heuristics' best, built on threads.
-    pub(super) fn plan_some(&self, graph: &GraphBuilder, count: usize) -> Result<Vec<Plan>> {
-        let graph = self.filter.build_graph(graph, self.device())?;
-        let configs = graph.heuristics(&USUAL_HEURISTICS)?;
-        let (best, rest) = configs.split_at(count.min(configs.len()));
-        let mut candidates = self.filter.build_on_threads(best, rayon::current_num_threads())?;
-        if candidates.first_accepted().is_none() {
-            candidates.0.extend(self.filter.build_first(rest).0);
-        }
-        self.record(&graph, candidates)
     }
 }

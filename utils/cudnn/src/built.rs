@@ -1,6 +1,7 @@
 //! A graph that cuDNN has accepted.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use itertools::Itertools;
 
@@ -8,7 +9,9 @@ use crate::defects::{Defect, conditions_met, rewritten};
 use crate::descriptor::{Descriptor, attr, kind};
 use crate::graph::{ANY_VERSION, GraphBuilder, Lowered, Tensor, TensorId, TensorInfo};
 use crate::slots::Slots;
-use crate::{DataType, Error, Handle, Result, Target, TensorSpec, Version};
+use crate::{
+    DataType, Error, Handle, Heuristic, Notes, PlanTag, Result, Target, TensorSpec, Version,
+};
 
 /// A graph that cuDNN has accepted for one target. It names no kernel and holds none of your memory.
 #[derive(Debug, Clone)]
@@ -18,9 +21,13 @@ pub struct Graph {
     pub(crate) allows_defects: bool,
 }
 
+/// An engine config without its graph, which may therefore own it.
+pub(crate) type Proposal = (Arc<Descriptor>, PlanTag, Notes);
+
 #[derive(Debug)]
 struct Shared {
-    // Before `target`, so that it is destroyed while its handle still exists.
+    // These two come before `target`, so that they are destroyed while its handle still exists.
+    proposals: Mutex<HashMap<Heuristic, Vec<Proposal>>>,
     descriptor: Arc<Descriptor>,
     source: GraphBuilder,
     lowered: Lowered,
@@ -57,6 +64,7 @@ impl GraphBuilder {
             target.attach(descriptor, Some(attr!(OPERATIONGRAPH_HANDLE)), None)?.finalize()
         })?;
         let shared = Shared {
+            proposals: Mutex::default(),
             descriptor,
             source: self.clone(),
             slots: Slots::new(graph.tensors(), &lowered.tokens, target)?,
@@ -177,6 +185,11 @@ impl Graph {
     pub(crate) fn handle(&self) -> Result<&Handle> {
         let no_gpu = || Error::Invalid("a plan for a device profile cannot execute".into());
         self.target().handle().ok_or_else(no_gpu)
+    }
+
+    /// What the heuristics have answered so far.
+    pub(crate) fn proposals(&self) -> MutexGuard<'_, HashMap<Heuristic, Vec<Proposal>>> {
+        self.shared.proposals.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn slots(&self) -> &Slots {

@@ -1,52 +1,12 @@
-use std::fmt;
-use std::str::FromStr;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use cudnn_sys::{cudnnBackendHeurMode_t as RawMode, cudnnBackendKnobType_t};
+use cudnn_sys::cudnnBackendKnobType_t;
 use itertools::Itertools;
 
-use crate::descriptor::{Descriptor, Named, attr, kind};
-use crate::{Error, Graph, KnobType, Notes, PlanTag, Refusals, Result, Version};
-
-/// A way to ask cuDNN for engine configs without running any.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Heuristic {
-    /// A quick ranking by expected speed.
-    A,
-    /// A slower ranking that is meant to be more accurate.
-    B,
-    /// Configs that are likely to work, in no order of speed.
-    Fallback,
-}
-
-impl Heuristic {
-    /// Every mode.
-    pub const ALL: [Heuristic; 3] = [Heuristic::A, Heuristic::B, Heuristic::Fallback];
-
-    fn raw(self) -> Named<RawMode> {
-        match self {
-            Heuristic::A => Named(RawMode::CUDNN_HEUR_MODE_A, "A"),
-            Heuristic::B => Named(RawMode::CUDNN_HEUR_MODE_B, "B"),
-            Heuristic::Fallback => Named(RawMode::CUDNN_HEUR_MODE_FALLBACK, "FALLBACK"),
-        }
-    }
-}
-
-impl fmt::Display for Heuristic {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.raw().1.to_ascii_lowercase())
-    }
-}
-
-impl FromStr for Heuristic {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let found = Self::ALL.into_iter().find(|mode| mode.raw().1.eq_ignore_ascii_case(text));
-        found.ok_or_else(|| Error::Invalid("the heuristic modes are a, b and fallback".into()))
-    }
-}
+use crate::built::Proposal;
+use crate::descriptor::{Descriptor, attr, kind};
+use crate::{Error, Graph, Heuristic, KnobType, Notes, PlanTag, Refusals, Result, Version};
 
 /// An engine with its knobs set. It is a proposal: building it as a [`crate::Plan`] can still fail.
 #[derive(Debug, Clone)]
@@ -59,12 +19,19 @@ pub struct EngineConfig {
 
 impl Graph {
     /// The configs that each mode proposes, in order and without repeats. There may be none.
+    ///
+    /// A mode can take most of a second for a norm, so the graph remembers its answer.
     pub fn heuristics(&self, modes: &[Heuristic]) -> Result<Vec<EngineConfig>> {
-        let mut configs = Vec::new();
-        for &mode in modes.iter().unique() {
-            configs.extend(self.ask(mode)?.0);
+        let (mut known, mut all) = (self.proposals(), Vec::new());
+        for &mode in modes {
+            all.extend_from_slice(match known.entry(mode) {
+                Entry::Occupied(answer) => answer.into_mut(),
+                Entry::Vacant(place) => place.insert(self.ask(mode)?.0),
+            });
         }
-        Ok(configs.into_iter().unique_by(|config| config.tag.clone()).collect())
+        let config =
+            |(descriptor, tag, notes)| EngineConfig { descriptor, graph: self.clone(), tag, notes };
+        Ok(all.into_iter().unique_by(|(_, tag, _)| tag.clone()).map(config).collect())
     }
 
     /// Why the heuristics' engines turned this graph down, in cuDNN's own words.
@@ -80,7 +47,7 @@ impl Graph {
     }
 
     /// The configs that one mode proposes, and cuDNN's log of those that it ruled out.
-    fn ask(&self, mode: Heuristic) -> Result<(Vec<EngineConfig>, String)> {
+    fn ask(&self, mode: Heuristic) -> Result<(Vec<Proposal>, String)> {
         // This keeps clear of the defect matmul-ranking-crashes.
         let is_matmul = self.tag().matches("Matmul").count() == 1;
         let is_old_profile = self.target().handle().is_none()
@@ -99,7 +66,7 @@ impl Graph {
         }
     }
 
-    fn query(&self, mode: Heuristic) -> Result<Vec<EngineConfig>> {
+    fn query(&self, mode: Heuristic) -> Result<Vec<Proposal>> {
         let query = Descriptor::new(self.target().cudnn(), kind!(ENGINEHEUR), mode)?
             .link(attr!(ENGINEHEUR_OPERATION_GRAPH), &[self.descriptor()])?
             .set_named(attr!(ENGINEHEUR_MODE), mode.raw())?;
@@ -109,7 +76,7 @@ impl Graph {
         results.into_iter().map(|descriptor| self.read_config(descriptor)).collect()
     }
 
-    fn read_config(&self, descriptor: Arc<Descriptor>) -> Result<EngineConfig> {
+    fn read_config(&self, descriptor: Arc<Descriptor>) -> Result<Proposal> {
         let engine = descriptor.get_descriptors(attr!(ENGINECFG_ENGINE), kind!(ENGINE))?.pop();
         let engine = engine.ok_or_else(|| Error::NotSupported("a config has no engine".into()))?;
         let read_choice = |choice: Arc<Descriptor>| -> Result<_> {
@@ -123,7 +90,7 @@ impl Graph {
             engine: engine.get::<i64>(attr!(ENGINE_GLOBAL_INDEX))? as u32,
             knobs: choices.into_iter().map(read_choice).try_collect()?,
         };
-        Ok(EngineConfig { descriptor, graph: self.clone(), tag, notes: Notes::of(&engine)? })
+        Ok((descriptor, tag, Notes::of(&engine)?))
     }
 }
 

@@ -38,6 +38,7 @@ mod find;
 mod float;
 mod graph;
 mod handle;
+mod heuristic;
 mod install;
 mod library;
 mod loan;
@@ -65,7 +66,7 @@ pub use built::Graph;
 pub use cache::{Lookup, Miss, PlanCache, Search, Stored};
 pub use candidate::{Candidate, Candidates, Rejection};
 pub use choice::{Choice, Needs};
-pub use config::{EngineConfig, Heuristic};
+pub use config::EngineConfig;
 pub use data_type::DataType;
 pub use engine::{Engine, Knob};
 pub use error::{Error, Result};
@@ -77,6 +78,7 @@ pub use graph::{
     ScoreChange, Statistics, Step, Tensor, TensorId, TensorInfo, TensorRole,
 };
 pub use handle::Handle;
+pub use heuristic::Heuristic;
 pub use install::{InstallError, companion_folders, mapped_folder, mapped_libraries};
 pub use library::Cudnn;
 pub use loan::{BorrowedPack, Loan};

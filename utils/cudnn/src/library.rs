@@ -53,6 +53,12 @@ impl Cudnn {
         }
     }
 
+    /// Does the slow part of [`Self::open`], which needs no GPU and so may overlap the making of a
+    /// context. Any fault is left for `open` to report.
+    pub fn preload(folder: &Path) {
+        absolute(folder).ok().and_then(|folder| install::map(&folder));
+    }
+
     /// Reads an install's version in a child process. It loads nothing here, and survives a crash.
     pub fn probe(folder: &Path) -> Result<Build, InstallError> {
         install::probe(&absolute(folder)?)

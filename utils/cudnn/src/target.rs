@@ -78,6 +78,10 @@ impl Target {
         items: &[Item],
         work: impl Fn(&Target, &Item) -> T + Sync,
     ) -> Result<Vec<T>> {
+        let threads = threads.min(items.len());
+        if threads <= 1 {
+            return Ok(items.iter().map(|item| work(self, item)).collect());
+        }
         let next = AtomicUsize::new(0);
         let take_items = || {
             let own = self.for_another_thread()?;
@@ -86,8 +90,7 @@ impl Target {
             Result::Ok(done.collect::<Vec<_>>())
         };
         let shares: Result<Vec<_>> = thread::scope(|scope| {
-            let running: Vec<_> =
-                (0..threads.max(1).min(items.len())).map(|_| scope.spawn(take_items)).collect();
+            let running: Vec<_> = (0..threads).map(|_| scope.spawn(take_items)).collect();
             let ended = running.into_iter().map(|thread| thread.join());
             ended
                 .map(|share| share.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))

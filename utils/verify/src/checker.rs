@@ -93,6 +93,15 @@ impl Checker {
         })
     }
 
+    /// Makes now the inputs that nearly every check needs.
+    pub fn draw_ahead(&self) -> Result<()> {
+        self.given()?;
+        if self.computation.tensors.iter().any(has_exact_form) {
+            self.exact(1, self.dense_budget())?;
+        }
+        Ok(())
+    }
+
     /// Checks every output of something that runs on the host, and is given each trial in turn.
     pub fn check_on_host(
         &self,
@@ -244,10 +253,8 @@ impl Checker {
 
     /// The first part. Sums that were rounded or transformed get a second chance, on fewer products.
     fn is_it_right(&self, subjects: &mut [Subject], machine: Machine) -> Result<Verdict> {
-        let has_exact_form = |subject: &&mut Subject| {
-            matches!(subject.exactness(), Exactness::Whole | Exactness::Near)
-        };
-        let mut open: Vec<_> = subjects.iter_mut().filter(has_exact_form).collect();
+        let mut open: Vec<_> =
+            subjects.iter_mut().filter(|subject| has_exact_form(subject.tensor)).collect();
         let mut verdict = Verdict::default();
         for (slot, budget) in [(1, self.dense_budget()), (2, SPARSE_BUDGET)] {
             if open.is_empty() || !verdict.passed() {
@@ -281,6 +288,10 @@ impl Checker {
         }
         Ok(verdict)
     }
+}
+
+fn has_exact_form(tensor: &TensorDef) -> bool {
+    tensor.output.is_some_and(|it| matches!(it.exactness, Exactness::Whole | Exactness::Near))
 }
 
 /// The second part.

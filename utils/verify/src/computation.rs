@@ -154,7 +154,8 @@ impl Computation {
 
     /// Whether the GPU can evaluate it, and the host would take seconds.
     pub fn is_large(&self) -> bool {
-        self.suits_gpu() && (self.products() >= 2.5e10 || self.elements() >= 1 << 26)
+        let for_each_core = self.products() / rayon::current_num_threads().min(16) as f64;
+        self.suits_gpu() && (for_each_core >= 1.5e9 || self.elements() >= 1 << 26)
     }
 
     /// The most f64 values of virtual tensors that an evaluation holds at once.

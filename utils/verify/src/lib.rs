@@ -47,6 +47,7 @@ mod picture;
 mod ragged;
 mod results;
 mod rig;
+mod seen;
 mod storage;
 mod summary;
 mod tensor;

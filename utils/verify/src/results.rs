@@ -1,5 +1,6 @@
 //! What one run of a trial left behind, beside the reference for it.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use cudnn::Result;
@@ -14,6 +15,8 @@ use crate::trial::Trial;
 use crate::value::Value;
 use crate::verdict::Differences;
 
+/// Clones share what has been compared.
+#[derive(Clone)]
 pub struct Results {
     pub trial: Rc<Trial>,
     pub expected: Rc<Values>,
@@ -22,6 +25,7 @@ pub struct Results {
     pub kernels: Option<Kernels>,
     /// Memory that the run wrongly wrote, or left.
     pub stray: Option<String>,
+    compared: Rc<RefCell<Vec<(String, Bounds, Differences)>>>,
 }
 
 fn named<'a, T>(all: &'a std::collections::BTreeMap<String, T>, name: &str) -> Result<&'a T> {
@@ -29,6 +33,16 @@ fn named<'a, T>(all: &'a std::collections::BTreeMap<String, T>, name: &str) -> R
 }
 
 impl Results {
+    pub fn new(
+        trial: &Rc<Trial>,
+        expected: Rc<Values>,
+        actual: Values,
+        kernels: Option<Kernels>,
+    ) -> Results {
+        let (trial, compared) = (trial.clone(), Rc::default());
+        Results { trial, expected, actual, kernels, stray: None, compared }
+    }
+
     /// `actual` has the outputs to check, and the computation's intermediates.
     pub fn on_host(trial: &Rc<Trial>, actual: Tensors) -> Result<Results> {
         let mut values = Values::new();
@@ -48,7 +62,7 @@ impl Results {
             true => trial.reference()?,
             false => trial.evaluate(Precision::Reference, Intermediates::Stored(&stored))?.into(),
         };
-        Ok(Results { trial: trial.clone(), expected, actual: values, kernels: None, stray: None })
+        Ok(Results::new(trial, expected, values, None))
     }
 
     pub fn expected(&self, output: &TensorDef) -> Result<&Value> {
@@ -70,6 +84,11 @@ impl Results {
     }
 
     pub fn differences(&self, output: &TensorDef, bounds: Bounds) -> Result<Differences> {
+        let mut compared = self.compared.borrow_mut();
+        let known = compared.iter().find(|(name, its, _)| *name == output.name && *its == bounds);
+        if let Some((.., found)) = known {
+            return Ok(found.clone());
+        }
         let (actual, expected) = (named(&self.actual, &output.name)?, self.expected(output)?);
         let found = match &self.kernels {
             Some(kernels) => {
@@ -89,6 +108,7 @@ impl Results {
             "the formula gives NaN in {} on these inputs, so it cannot be checked",
             output.name
         );
+        compared.push((output.name.clone(), bounds, found.clone()));
         Ok(found)
     }
 

@@ -18,14 +18,15 @@ use crate::draw::Tensors;
 use crate::evaluate::{self, Evaluation, Intermediates, Values};
 use crate::memory::{self, Memory, OTHER_POISON, POISON, RESERVE};
 use crate::results::Results;
+use crate::seen::{Seen, Written};
 use crate::summary::is_undefined;
 use crate::tensor::TensorDef;
 use crate::trial::{Trial, relative_error};
 use crate::value::Value;
 use crate::verdict::Verdict;
 
-/// Larger intermediates take longer to read back than a new reference is likely to.
-const COMPARED_BYTES: usize = 16 << 20;
+/// Tensors up to this size are cheap to copy and to read back.
+const SMALL_BYTES: usize = 16 << 20;
 
 /// Work that queues on the GPU's stream.
 pub type Launch<'a> = &'a dyn Fn() -> Result<()>;
@@ -62,6 +63,7 @@ pub struct Rig {
     kernels: OnceCell<Kernels>,
     /// The last for each trial that the GPU has evaluated.
     references: RefCell<BTreeMap<u64, Reference>>,
+    seen: Seen<Results>,
 }
 
 struct Reference {
@@ -74,7 +76,8 @@ impl Rig {
     /// Allocates every tensor, and uploads the user's inputs.
     pub fn new(handle: &Handle, checker: Rc<Checker>) -> Result<Rig> {
         let memory = Memory::new(handle, checker.given()?.clone())?;
-        Ok(Rig { checker, memory, kernels: OnceCell::new(), references: RefCell::default() })
+        let (kernels, references, seen) = Default::default();
+        Ok(Rig { checker, memory, kernels, references, seen })
     }
 
     /// From now on the GPU evaluates the reference and compares, if that [suits it](crate::Computation::suits_gpu)
@@ -167,15 +170,27 @@ impl Rig {
 
     /// Whether several more runs give the same bits in `outputs`.
     pub fn repeats(&self, outputs: &[&str], runs: usize, launch: Launch) -> Result<bool> {
-        let bytes = || {
-            outputs
-                .iter()
-                .map(|name| Ok(self.memory.buffer(name)?.read()?))
-                .collect::<Result<Vec<_>>>()
+        let buffers: Vec<_> = outputs.iter().map(|name| self.memory.buffer(name)).try_collect()?;
+        // On a shared GPU each wait costs a turn, so small results are set aside and read at the end.
+        let is_small = buffers.iter().map(Buffer::len).sum::<usize>() <= SMALL_BYTES;
+        let set_aside = |buffer: &Buffer| {
+            let copy = self.memory.gpu().alloc(buffer.len())?;
+            copy.copy_from(buffer).map(|()| copy)
         };
-        (0..runs)
-            .map(|_| self.run_afresh(launch).and_then(|()| bytes()))
-            .process_results(|mut results| results.all_equal())
+        let run = |_| -> Result<Vec<Buffer>> {
+            self.run_afresh(launch)?;
+            Ok(if is_small {
+                buffers.iter().map(set_aside).try_collect()?
+            } else {
+                buffers.clone()
+            })
+        };
+        let read = |buffers: Result<Vec<Buffer>>| -> Result<Vec<Vec<u8>>> {
+            Ok(buffers?.iter().map(Buffer::read).try_collect()?)
+        };
+        let batches = (0..runs).chunks(if is_small { runs.max(1) } else { 1 });
+        let results = batches.into_iter().flat_map(|batch| batch.map(run).collect_vec());
+        results.map(read).process_results(|mut results| results.all_equal())
     }
 
     fn dump_of(&self, trial: &Rc<Trial>, folder: &Path, outputs: &[&str]) -> Result<()> {
@@ -211,7 +226,9 @@ impl Rig {
                 stray = stray.or((changed > 0).then_some(fault));
             }
         }
-        Ok(Results { stray, ..self.results(&job.names(), trial)? })
+        let mut results = self.results(&job.names(), trial)?;
+        results.stray = stray;
+        Ok(results)
     }
 
     /// Loads a trial, poisons what the job writes, runs it, and looks at the guard bands.
@@ -232,17 +249,8 @@ impl Rig {
     fn results(&self, outputs: &[&str], trial: &Rc<Trial>) -> Result<Results> {
         let computation = &self.checker.computation;
         let Some(kernels) = self.kernels.get() else {
-            let names = outputs
-                .iter()
-                .copied()
-                .chain(computation.intermediates.iter().map(String::as_str))
-                .unique();
-            return Results::on_host(
-                trial,
-                names
-                    .map(|name| Ok((name.to_owned(), self.memory.read(name)?)))
-                    .collect::<Result<_>>()?,
-            );
+            let intermediates = computation.intermediates.iter().map(String::as_str);
+            return self.results_on_host(outputs.iter().copied().chain(intermediates), trial);
         };
         let actual = |&name: &&str| {
             let view =
@@ -254,12 +262,24 @@ impl Rig {
         };
         let expected = self.reference(trial, kernels)?;
         let actual = outputs.iter().map(actual).collect::<Result<_>>()?;
-        Ok(Results {
-            trial: trial.clone(),
-            expected,
-            actual,
-            kernels: Some(kernels.clone()),
-            stray: None,
+        Ok(Results::new(trial, expected, actual, Some(kernels.clone())))
+    }
+
+    fn results_on_host<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str>,
+        trial: &Rc<Trial>,
+    ) -> Result<Results> {
+        let memory = &self.memory;
+        let read = |name: &str| {
+            Ok((name.to_owned(), memory.storage(name)?.spec, memory.buffer(name)?.read()?))
+        };
+        let tensors = names.unique().map(read).collect::<Result<_>>()?;
+        self.seen.get_or(Written { trial: trial.id, tensors }, |Written { tensors, .. }| {
+            let unpack = |(name, _, bytes): (String, _, _)| {
+                memory.storage(&name).map(|storage| (name, storage.unpack(bytes)))
+            };
+            Results::on_host(trial, tensors.into_iter().map(unpack).try_collect()?)
         })
     }
 
@@ -270,7 +290,7 @@ impl Rig {
         let stored = |tensor: &TensorDef| self.in_memory(tensor, None, kernels);
         let evaluate =
             || self.evaluate(trial, kernels, Intermediates::Stored(&stored)).map(Rc::new);
-        if buffers.iter().map(Buffer::len).sum::<usize>() > COMPARED_BYTES {
+        if buffers.iter().map(Buffer::len).sum::<usize>() > SMALL_BYTES {
             return evaluate();
         }
         let intermediates: Vec<_> = buffers.iter().map(Buffer::read).try_collect()?;

@@ -1,13 +1,14 @@
 //! `--bench`: the shapes that the causal kernels are measured on.
 //!
-//! cuDNN compiles one kernel at a time in a process, so each row gets a process of its own. They
+//! A process compiles one kernel at a time, so each row gets a process of its own. They
 //! compile side by side, and then take the GPU in turn.
 
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
+use causal_kernels::{Direction, Machine, Schedule};
 use cudnn::causal::{B2bGradients, B2bInputs, Calls, Gradients, InputGradients, Inputs};
-use gpu::{Buffer, Company, Gpu};
+use gpu::{Buffer, Company, Gpu, Module};
 use itertools::Itertools;
 
 use super::provider::{Provider, ProviderFlags};
@@ -23,6 +24,7 @@ use crate::report::output;
 use crate::report::status::Status;
 use crate::run::Run;
 use crate::run::entry::USUAL_TRIALS;
+use crate::run::folders::nvrtc;
 use crate::run::new_process;
 use crate::run::stop::{self, Stop};
 
@@ -85,6 +87,10 @@ impl ProviderFlags {
                 calls.forward(gpu, &conv, &inputs, &y)?;
                 calls.backward(gpu, &conv, &inputs, &dy, &to, Gradients::Overwrite)?;
             }
+            let schedules = |direction, machine| {
+                layouts.map(|causal| Schedule::conv1d(&causal.conv1d(), direction, machine))
+            };
+            let _loaded = compile_ours(run, providers, schedules)?;
             with_gpu_alone(run, row, |gpu| {
                 // The reference is the same in both layouts, and takes longer than all the rest.
                 layouts.iter().try_for_each(|causal| {
@@ -125,6 +131,8 @@ impl ProviderFlags {
                 calls.b2b_forward(gpu, &block, &inputs, &y, &y_gated)?;
                 calls.b2b_backward(gpu, &block, &inputs, [&y, &dy], &to, Gradients::Overwrite)?;
             }
+            let schedules = |direction, machine| [Schedule::b2b(&row.b2b(), direction, machine)];
+            let _loaded = compile_ours(run, providers, schedules)?;
             with_gpu_alone(run, row, |gpu| {
                 providers.iter().try_for_each(|&provider| exercise(provider, &row, gpu))
             })
@@ -187,6 +195,24 @@ impl ProviderFlags {
         }
         Ok(())
     }
+}
+
+/// Compiles the reference's kernels, and ours if they are asked for. Neither is compiled again while it is kept.
+fn compile_ours<const LAYOUTS: usize>(
+    run: &Run,
+    providers: &[Provider],
+    schedules: impl Fn(Direction, Machine) -> [gpu::Result<Schedule>; LAYOUTS],
+) -> Result<Vec<Module>> {
+    let (gpu, nvrtc) = (run.gpu().context("there is no GPU")?.gpu(), nvrtc(run.device().cudnn())?);
+    let mut sources = vec![verify::kernel_source()];
+    if providers.contains(&Provider::Native) {
+        for direction in [Direction::Forward, Direction::Backward] {
+            for schedule in schedules(direction, Machine::of(gpu)) {
+                sources.push(schedule?.source().clone());
+            }
+        }
+    }
+    Ok(sources.iter().map(|source| Module::compile(gpu, &nvrtc, source)).try_collect()?)
 }
 
 fn with_gpu_alone(

@@ -117,6 +117,9 @@ pub struct Args {
     /// Where the f64 reference is computed: host or device [default: by size]
     #[arg(long)]
     pub reference: Option<ReferenceOn>,
+    /// Processes that compile for the coming problems [default: up to 12, by the cores and the free memory]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
+    pub jobs: Option<u8>,
     /// Give up on a plan or a step after this long
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::time_limit)]
     pub time_limit: Duration,

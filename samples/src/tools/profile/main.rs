@@ -4,10 +4,12 @@ mod advise;
 mod args;
 mod case;
 mod coverage;
+mod crew;
 mod html;
 mod input;
 mod outputs;
 mod print;
+mod question;
 mod read;
 mod result;
 mod screen;
@@ -115,13 +117,14 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         "{bar:30} {pos}/{len} {elapsed}, about {eta} left",
     )?);
     progress.enable_steady_tick(Duration::from_millis(200));
-    let (worker, ticker) =
-        (Worker::new(Worker::own_command()?, args.time_limit), print::Ticker::default());
+    let new_worker = || Ok(Worker::new(Worker::own_command()?, args.time_limit));
+    let (workers, ticker) =
+        (crew::gather(&cases, args.jobs, new_worker)?, print::Ticker::default());
     // Files are rewritten as results arrive, so that even a killed run keeps what it finished.
     let (mut saved, mut pause) = (Instant::now(), Duration::ZERO);
     let outcome = supervisor::supervise(
         &cases,
-        worker,
+        workers,
         |so_far| progress.suspend(|| ticker.show(so_far)),
         |outcome| {
             progress.inc(1);

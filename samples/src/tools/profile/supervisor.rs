@@ -1,6 +1,7 @@
-//! Takes a worker through the problems, and adds what it could not live to report.
+//! Takes the workers through the problems, and adds what they could not live to report.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 
 use anyhow::Result;
 use common::report::json::Environment;
@@ -9,6 +10,7 @@ use itertools::Itertools;
 use tools::worker::{Answer, Crash, Worker};
 
 use crate::case::Case;
+use crate::question::{Question, Turn};
 use crate::result::CaseResult;
 
 #[derive(Default)]
@@ -19,21 +21,38 @@ pub struct Outcome {
     pub stopped: Option<(Status, String)>,
 }
 
+/// The problems get the GPU one at a time and in order, while other workers prepare the next ones.
+///
 /// `partial` sees a result while it grows, and `finished` the outcome after each whole one.
 pub fn supervise(
     cases: &[Case],
-    mut worker: Worker,
+    mut workers: Vec<Worker>,
     mut partial: impl FnMut(&CaseResult),
     mut finished: impl FnMut(&Outcome),
 ) -> Result<Outcome> {
-    let mut outcome = Outcome::default();
-    for case in cases {
-        // A new worker is told what the last had found.
-        let (mut so_far, question) = (None, (case, RefCell::new(Vec::new())));
-        let (answer, crashes) = worker.ask(&question, |result: CaseResult| {
-            question.1.replace(result.section.plans.clone());
-            partial(so_far.insert(result));
-        })?;
+    let (mut outcome, mut rooflines, count) = (Outcome::default(), HashMap::new(), workers.len());
+    let prepare = |worker: &mut Worker, index: usize| match cases.get(index) {
+        Some(case) => worker.post(&Question::Prepare(case.clone())),
+        None => Ok(()),
+    };
+    workers.iter_mut().zip(0..).try_for_each(|(worker, index)| prepare(worker, index))?;
+    for (index, case) in cases.iter().enumerate() {
+        let worker = &mut workers[index % count];
+        let yardstick = case.task.yardstick().map(|problem| problem.flags());
+        let turn = |earlier| {
+            let roofline = rooflines.get(&yardstick).copied();
+            Question::Profile(Turn { case: case.clone(), earlier, roofline })
+        };
+        let (mut so_far, question) = (None, RefCell::new(turn(Vec::new())));
+        let (answer, crashes) = match worker.collect()? {
+            Answer::Finished(()) => worker.ask(&question, |result: CaseResult| {
+                // A new worker is told what the last had found.
+                question.replace(turn(result.section.plans.clone()));
+                partial(so_far.insert(result));
+            })?,
+            Answer::GivenUp(how) => (Answer::GivenUp(how), Vec::new()),
+            Answer::Stopped(status, reason) => (Answer::Stopped(status, reason), Vec::new()),
+        };
         outcome.environment = worker.environment.clone();
         let result = match answer {
             Answer::Finished(result) => Some(result),
@@ -47,12 +66,18 @@ pub fn supervise(
             }
         };
         if let Some(result) = result {
+            rooflines.extend(result.roofline.map(|roofline| (yardstick, roofline)));
             outcome.results.push(with_crashes(result, &crashes));
             finished(&outcome);
         }
         if outcome.stopped.is_some() {
             break;
         }
+        // A worker that has died starts again here, and that must be over before the next timing.
+        if count > 1 && !worker.is_running() && index + count < cases.len() {
+            worker.ask::<u64>(&Question::Room, drop)?;
+        }
+        prepare(worker, index + count)?;
     }
     Ok(outcome)
 }
@@ -91,6 +116,37 @@ mod tests {
     use tools::worker::Suspect;
 
     use super::*;
+
+    /// Each worker notes its questions, and dies of preparing the problem that is named so.
+    #[test]
+    fn problems_get_the_gpu_in_order_and_a_death_while_preparing_costs_only_its_own() {
+        let script = r#"while read -r asked; do case $asked in
+            *Prepare*fatal*) kill -SEGV $$;;
+            *Prepare*) echo '{"Finished": null}' >&0;;
+            *Room*) echo '{"Finished": 1}' >&0;;
+            *) echo "$asked" | grep -o 'layer.' >> turns; echo "{\"Finished\": $RESULT}" >&0;;
+            esac; done"#;
+        let task = Task { family: "conv".into(), flags: "--input 1,1,1 --filter 1,1,1".into() };
+        let cases = ["layer1", "fatal", "layer3", "layer4", "layer5"]
+            .map(|name| Case { name: name.into(), ..Case::new(task.clone()) });
+        let answer = CaseResult { status: Status::Skipped, ..CaseResult::new(&cases[0]).unwrap() };
+        let folder = tempfile::tempdir().unwrap();
+        let worker = |_| {
+            let mut shell = std::process::Command::new("sh");
+            shell.args(["-c", script]).env("RESULT", serde_json::json!(answer).to_string());
+            shell.current_dir(&folder);
+            Worker::new(shell, std::time::Duration::from_secs(60))
+        };
+        let Outcome { results, .. } =
+            supervise(&cases, (0..2).map(worker).collect(), |_| (), |_| ()).unwrap();
+        let failed = results.iter().positions(|result| result.status == Status::Failed);
+        assert_eq!((results.len(), failed.collect_vec()), (5, vec![1]));
+        assert!(
+            results[1].name == "fatal" && results[1].reason.as_ref().unwrap().contains("SIGSEGV")
+        );
+        let turns = std::fs::read_to_string(folder.path().join("turns")).unwrap();
+        assert_eq!(turns, "layer1\nlayer3\nlayer4\nlayer5\n");
+    }
 
     #[test]
     fn each_crash_is_named_and_becomes_a_row_of_the_graph_that_it_was_for() {

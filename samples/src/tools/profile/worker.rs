@@ -8,19 +8,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use common::lesson::{Run, Stop, nvrtc, plan_cache_file};
 use common::ops::problem::{AnyProblem, Work};
-use common::report::json::PlanRow;
 use common::report::plan_table;
 use common::report::status::{Outcome, Status};
 use common::run::flags::Flags;
 use common::run::{BUSY_GPU, execute, kernel_names, no_plan, stop, timing};
-use cudnn::{Heuristic, PlanCache, Sampling, Search, Target, VariantPack};
+use cudnn::{Handle, Heuristic, Plan, PlanCache, Sampling, Search, Target, VariantPack};
 use itertools::Itertools;
-use tools::problems::Task;
+use serde_json::json;
 use tools::worker::{self, Watch};
 use verify::Fill;
 
 use crate::args::{Args, ReferenceOn};
 use crate::case::{self, Case, Origin};
+use crate::question::{Question, Turn};
 use crate::result::{CaseResult, Roofline};
 use crate::screen::{self, Execute, Screen};
 use crate::{advise, tune};
@@ -31,6 +31,9 @@ const SHARE_EVERY: Duration = Duration::from_millis(100);
 /// How long another process is given to leave the GPU.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// The inputs of a problem with more elements would take too much memory while it waits.
+const DRAWN_AHEAD: u64 = 1 << 25;
+
 struct Worker<'a> {
     args: &'a Args,
     target: &'a Target,
@@ -40,11 +43,30 @@ struct Worker<'a> {
     has_waited: &'a Cell<bool>,
 }
 
-/// In a worker, answers the parent and exits. A question is a problem, and what earlier workers found.
+/// A problem with its plans built.
+struct Prepared {
+    run: Run,
+    /// The plans that make the last graph's inputs, as a forward pass does, and that graph's own.
+    plans: Result<[Vec<Plan>; 2]>,
+    result: CaseResult,
+}
+
+/// In a worker, answers the parent and exits.
 pub fn serve_if_worker(args: &Args) {
-    let (rooflines, has_waited) = (&RefCell::default(), &Cell::new(false));
-    worker::serve_if_worker(&args.flags, |(case, earlier): (Case, Vec<PlanRow>), target, watch| {
-        Worker { args, target, watch, rooflines, has_waited }.profile(&case, &earlier)
+    let (rooflines, has_waited, mut ahead) = (&RefCell::default(), &Cell::new(false), None);
+    worker::serve_if_worker(&args.flags, |question, target, watch| {
+        let worker = Worker { args, target, watch, rooflines, has_waited };
+        Ok(match question {
+            Question::Room => {
+                let gpu = target.handle().map(Handle::gpu).filter(|gpu| !gpu.info().exclusive);
+                json!(gpu.map_or(Ok(0), |gpu| gpu.free_memory())?)
+            }
+            Question::Prepare(case) => {
+                ahead = Some(worker.prepare(&case)?);
+                json!(())
+            }
+            Question::Profile(turn) => json!(worker.profile(&turn, ahead.take())?),
+        })
     });
 }
 
@@ -76,8 +98,42 @@ impl Worker<'_> {
         Ok(run)
     }
 
-    fn profile(&self, case: &Case, earlier: &[PlanRow]) -> Result<CaseResult> {
-        let result = self.profile_as_given(case, earlier)?;
+    /// All that may run while another worker has the GPU.
+    fn prepare(&self, case: &Case) -> Result<Prepared> {
+        let no_tf32 = self.args.flags.no_tf32 || case.origin.no_tf32;
+        let run =
+            self.start(case.task.problem()?, &Flags { no_tf32, ..self.args.flags.clone() })?;
+        let mut result = CaseResult {
+            status: Status::Unavailable,
+            reason: Some("it was not finished".into()),
+            ..CaseResult::new(case)?
+        };
+        let plans = self.plan(&run, &mut result);
+        Ok(Prepared { run, plans, result })
+    }
+
+    fn plan(&self, run: &Run, result: &mut CaseResult) -> Result<[Vec<Plan>; 2]> {
+        run.require_room_on_device()?;
+        let mut graphs = run.problem.graphs();
+        result.defects = case::defects_met(&graphs, &[self.target.cudnn().version()]);
+        let graph = graphs.pop().context("the problem has no graph")?;
+        let graph = run.filter().build_graph(&graph, self.target)?;
+        if self.target.handle().is_none() {
+            result.engines = graph.engines()?.iter().map(plan_table::engine_json).collect();
+        }
+        let plans = [run.plan_chain(&graphs)?, tune::listed_plans(&graph, run)?];
+        if run.gpu().is_some() && run.checker()?.computation.elements() <= DRAWN_AHEAD {
+            run.checker()?.draw_ahead()?;
+        }
+        Ok(plans)
+    }
+
+    fn profile(
+        &self,
+        turn @ Turn { case, .. }: &Turn,
+        ahead: Option<Prepared>,
+    ) -> Result<CaseResult> {
+        let result = self.finish(turn, ahead.map_or_else(|| self.prepare(case), Ok)?)?;
         if !case.origin.no_tf32 || self.args.flags.no_tf32 || result.status != Status::Skipped {
             return Ok(result);
         }
@@ -86,20 +142,15 @@ impl Worker<'_> {
             Some("torch.set_float32_matmul_precision(\"high\"), which allows TF32".into());
         let origin =
             Origin { no_tf32: false, costs_precision: true, in_pytorch, ..case.origin.clone() };
-        self.profile_as_given(&Case { origin, ..case.clone() }, earlier)
+        self.finish(turn, self.prepare(&Case { origin, ..case.clone() })?)
     }
 
-    fn profile_as_given(&self, case: &Case, earlier: &[PlanRow]) -> Result<CaseResult> {
-        let (problem, neighbours) = case.task.read()?;
-        let no_tf32 = self.args.flags.no_tf32 || case.origin.no_tf32;
-        let flags = &Flags { no_tf32, ..self.args.flags.clone() };
-        let mut result = CaseResult {
-            status: Status::Unavailable,
-            reason: Some("it was not finished".into()),
-            ..CaseResult::new(case)?
-        };
-        let run = self.start(problem, flags)?;
-        let outcome = self.measure(&case.task, &run, earlier, &mut result);
+    fn finish(
+        &self,
+        turn: &Turn,
+        Prepared { run, plans, mut result }: Prepared,
+    ) -> Result<CaseResult> {
+        let outcome = plans.and_then(|plans| self.measure(turn, &run, plans, &mut result));
         if self.target.handle().is_some_and(|handle| handle.gpu().synchronize().is_err()) {
             let cause =
                 run.sheet.finish().faults().pop().or(outcome.err().map(|error| error.to_string()));
@@ -107,6 +158,7 @@ impl Worker<'_> {
         }
         (result.status, result.reason) = match outcome {
             Err(error) if stop::is_no_plan(&error) => {
+                let (_, neighbours) = turn.case.task.read()?;
                 let with_graphs =
                     neighbours.into_iter().map(|other| (other.clone(), other.graphs()));
                 let nearest = no_plan::nearest(with_graphs, self.target, run.filter());
@@ -119,31 +171,21 @@ impl Worker<'_> {
         Ok(with_report(result, &run))
     }
 
-    /// Profiles the problem's last graph. Any before it only make its inputs, as a forward pass does.
     fn measure(
         &self,
-        task: &Task,
+        Turn { case: Case { task, .. }, earlier, roofline }: &Turn,
         run: &Run,
-        earlier: &[PlanRow],
+        [leading, plans]: [Vec<Plan>; 2],
         result: &mut CaseResult,
     ) -> Result<()> {
-        let (problem, sheet) = (&*run.problem, &run.sheet);
-        run.require_room_on_device()?;
-        let mut graphs = problem.graphs();
-        result.defects = case::defects_met(&graphs, &[self.target.cudnn().version()]);
-        let graph = graphs.pop().context("the problem has no graph")?;
-        let graph = run.filter().build_graph(&graph, self.target)?;
-        if self.target.handle().is_none() {
-            result.engines = graph.engines()?.iter().map(plan_table::engine_json).collect();
-        }
-        let (leading, plans) = (run.plan_chain(&graphs)?, tune::listed_plans(&graph, run)?);
-        if let Some(handle) = run.gpu().filter(|_| !self.has_waited.get()) {
+        let (problem, sheet, Some(handle)) = (&*run.problem, &run.sheet, run.gpu()) else {
+            return Ok(());
+        };
+        if !self.has_waited.get() {
             // A GPU that stays busy is waited for only once.
             self.has_waited.set(!handle.gpu().wait_until_alone(PATIENCE)?);
         }
-        result.roofline = self.target.handle().and_then(|_| self.roofline(task.yardstick()?));
-        let Some(handle) = run.gpu() else { return Ok(()) };
-
+        result.roofline = roofline.or_else(|| self.roofline(task.yardstick()?));
         result.reference = Some(self.choose_reference(run)?.to_string());
         // The packs are to share one workspace, so the largest is asked for first.
         run.bind_all(&[&leading[..], &plans].concat(), &[])?;

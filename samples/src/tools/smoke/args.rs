@@ -64,7 +64,7 @@ pub struct Args {
     /// Stop a sample that runs for longer than this
     #[arg(long, value_name = "TIME", default_value = "3m", value_parser = flags::time_limit)]
     pub time_limit: Duration,
-    /// Samples at a time on each GPU [default: up to 12, by the free memory and the cores]
+    /// Samples at a time on each GPU [default: up to 9, or 16 at the full level, by the free memory and the cores]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
     pub jobs: Option<u8>,
     /// Where the binaries are [default: beside this one]

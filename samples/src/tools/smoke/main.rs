@@ -262,8 +262,9 @@ fn run_tasks(
         cache: cache.path().into(),
         time_limit: args.time_limit,
         jobs: args.jobs.map(Into::into),
-        modest_jobs: if args.level == Level::Full { 4 } else { 2 },
-        cores: rayon::current_num_threads() / devices.len().max(1),
+        // Nine processes keep the quick level under 3.5 GiB of the GPU's memory.
+        usual_jobs: if args.level == Level::Full { [4, 16] } else { [2, 9] },
+        cores: rayon::current_num_threads().div_ceil(devices.len().max(1)),
         progress,
     };
 

@@ -20,8 +20,6 @@ use crate::tasks::{DEFECT, Sharing, Task};
 
 /// A new context takes twice its final memory for a moment, so starts are kept this far apart.
 const STAGGER: Duration = Duration::from_millis(250);
-/// More would take over 3.5 GiB of the GPU, and save little, since the driver starts one at a time.
-const MOST_JOBS: usize = 9;
 /// With this much free, the memory of so many contexts is in nobody's way.
 const AMPLE_MEMORY: u64 = 16 << 30;
 
@@ -37,8 +35,8 @@ pub struct Runner<'a> {
     pub time_limit: Duration,
     /// Processes at a time on one device, if the user has said.
     pub jobs: Option<usize>,
-    /// The same, on a device that has little memory free.
-    pub modest_jobs: usize,
+    /// Otherwise the least, which a device with little memory free gets, and the most.
+    pub usual_jobs: [usize; 2],
     /// The host's cores for each device.
     pub cores: usize,
     pub progress: ProgressBar,
@@ -55,11 +53,10 @@ impl Runner<'_> {
         let is_exclusive = gpu.is_some_and(|gpu| gpu.exclusive);
         let has_room =
             self.jobs.is_none() && gpu.is_some_and(|gpu| gpu.free_bytes >= Some(AMPLE_MEMORY));
-        let jobs = self.jobs.unwrap_or(if has_room {
-            (self.cores * 3 / 4).clamp(self.modest_jobs, MOST_JOBS)
-        } else {
-            self.modest_jobs
-        });
+        let [least, most] = self.usual_jobs;
+        // A process waits for the driver a quarter of the time, so there is one more than there are cores.
+        let jobs =
+            self.jobs.unwrap_or(if has_room { (self.cores + 1).clamp(least, most) } else { least });
         let sharing_of = |task: &Task| match task.sharing {
             _ if is_exclusive => Sharing::Alone,
             Sharing::Large if has_room => Sharing::Shared,
@@ -145,6 +142,7 @@ impl Runner<'_> {
         child::with_one_queue(&mut command)
             .arg("--json")
             .env(child::COMPANY, company)
+            .env("RAYON_NUM_THREADS", self.cores.to_string())
             .env("XDG_CACHE_HOME", &self.cache)
             .env_remove(common::run::arguments::ERRATA_VARIABLE);
         // cuDNN's log would otherwise be able to land in the JSON.

@@ -43,7 +43,7 @@ pub struct Args {
     /// Check every plan of random problems for this long, and shrink each new failure
     #[arg(long, value_name = "TIME", value_parser = flags::time_limit, conflicts_with_all = ["first", "soak", "unfused", "dump", "load", "trace"])]
     pub hunt: Option<Duration>,
-    /// The hunt's worker processes [default: one for each core, up to 12]
+    /// The hunt's worker processes [default: one for each core, up to 16]
     #[arg(long, value_name = "N", requires = "hunt", value_parser = clap::value_parser!(u8).range(1..=64))]
     pub jobs: Option<u8>,
     /// In a hunt, a plan that takes longer than this has hung

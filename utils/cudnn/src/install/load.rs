@@ -113,10 +113,10 @@ pub(crate) fn load(
     elsewhere: &dyn Fn() -> Vec<PathBuf>,
 ) -> Result<Loaded, InstallError> {
     let build = identify(folder)?;
-    for (name, _) in PARTS.iter().filter(|(_, since)| build.version.0 >= *since) {
+    for name in parts(build) {
         let file = part(folder, name);
         let api = open_api(&file)?;
-        let check = match *name {
+        let check = match name {
             "ops" => &api.cudnnOpsVersionCheck,
             "cnn" => &api.cudnnCnnVersionCheck,
             "adv" => &api.cudnnAdvVersionCheck,
@@ -131,16 +131,31 @@ pub(crate) fn load(
         }
     }
 
-    let name = format!("libcublasLt.so.{}", build.cuda_major());
+    let [name, nvrtc] = companions(build);
     open_companion(&name, folder, elsewhere)
         .map_err(|detail| InstallError::CublasLtMissing { name, detail })?;
-    let nvrtc = format!("libnvrtc.so.{}", build.cuda_major());
     let nvrtc = open_companion(&nvrtc, folder, elsewhere)
         .ok()
         .filter(|nvrtc| gpu::Nvrtc::open(nvrtc).is_ok());
 
     let api = ManuallyDrop::into_inner(open_api(&folder.join(FRONT))?);
     Ok(Loaded { api, build, nvrtc })
+}
+
+/// The part of [`load`] that does not start CUDA. It stops at the first fault, which `load` will report.
+pub(crate) fn map(folder: &Path) -> Option<()> {
+    let build = identify(folder).ok()?;
+    parts(build).try_for_each(|name| open_api(&part(folder, name)).ok().map(drop))?;
+    let open = |name: &String| open_companion(name, folder, &Vec::new).ok().map(drop);
+    companions(build).iter().try_for_each(open)
+}
+
+fn parts(build: Build) -> impl Iterator<Item = &'static str> {
+    PARTS.into_iter().filter(move |(_, since)| build.version.0 >= *since).map(|(name, _)| name)
+}
+
+fn companions(build: Build) -> [String; 2] {
+    ["cublasLt", "nvrtc"].map(|name| format!("lib{name}.so.{}", build.cuda_major()))
 }
 
 /// Opens a library beside cuDNN, else on the loader's path, else `elsewhere`.

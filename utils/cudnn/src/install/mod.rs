@@ -9,6 +9,6 @@ pub(crate) use command::output_of;
 pub use error::InstallError;
 pub use load::companion_folders;
 pub use load::mapped_folder;
-pub(crate) use load::{Loaded, load, open_api, probe};
+pub(crate) use load::{Loaded, load, map, open_api, probe};
 pub use shared_object::mapped_libraries;
 pub(crate) use shared_object::open as open_library;

@@ -29,11 +29,12 @@ def _require(
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+IS_SILU = {None: False, "silu": True, "swish": True}
 
 
 def _is_silu(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> bool:
     """Checks what both functions take."""
-    if activation not in (None, "silu", "swish"):
+    if activation not in IS_SILU:
         raise NotImplementedError(f"activation is {activation!r}, and must be None, silu or swish")
     if x.dim() != 3 or weight.dim() != 2 or weight.shape[1] == 0:
         raise ValueError(
@@ -43,7 +44,7 @@ def _is_silu(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | N
     _require("x", x, x, x.shape, FLOATS)
     _require("weight", weight, x, (x.shape[1], weight.shape[1]), FLOATS)
     _require("bias", bias, x, (x.shape[1],), FLOATS)
-    return activation is not None
+    return IS_SILU[activation]
 
 
 def _run(
@@ -79,7 +80,8 @@ def causal_conv1d_fn(
     """
     key = None
     if initial_states is None and not return_final_states and operators.is_eager(x, weight, bias):
-        key = (form(x), form(weight), form(bias), form(seq_idx), activation, place(x))
+        silu = IS_SILU.get(activation)
+        key = (form(x), form(weight), form(bias), form(seq_idx), silu, place(x))
         if call := operators.known_calls.get(key):
             return _run(call, x, weight, bias, seq_idx, activation is not None)
     is_silu = _is_silu(x, weight, bias, activation)
@@ -123,7 +125,7 @@ def causal_conv1d_update(
     """
     inputs, key = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices), None
     if operators.is_eager(x, weight, bias) and type(conv_state) is Tensor:
-        key = (*map(form, inputs), activation, place(x))
+        key = (*map(form, inputs), IS_SILU.get(activation), place(x))
         if call := operators.known_calls.get(key):
             torch._C._increment_version((conv_state,))
             return call(*inputs)

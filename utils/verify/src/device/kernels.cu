@@ -211,6 +211,12 @@ __device__ double round_to_bits(double value, int bits) {
     return bits ? scalbn(rint(scalbn(value, bits - exponent)), exponent - bits) : rint(value);
 }
 
+// Additions to one address take turns, so a warp sums its own values first. All its threads must call this.
+template <class Number> __device__ void add_warp(Number* total, Number value) {
+    for (int apart = 16; apart > 0; apart /= 2) value += __shfl_down_sync(~0u, value, apart);
+    if (threadIdx.x % 32 == 0 && value != 0) atomicAdd(total, value);
+}
+
 // Compares the reference's elements from `start` on.
 extern "C" __global__ void compare(const Comparison* problem, i64 start, i64 count, Totals* totals) {
     const Comparison& p = *problem;
@@ -239,10 +245,10 @@ extern "C" __global__ void compare(const Comparison* problem, i64 start, i64 cou
             mine.first_wrong = min(mine.first_wrong, (u64)index);
         }
     }
-    atomicAdd(&totals->squared_error, mine.squared_error);
-    atomicAdd(&totals->squared_reference, mine.squared_reference);
-    atomicAdd(&totals->drift, mine.drift);
-    if (mine.fractional) atomicAdd(&totals->fractional, mine.fractional);
+    add_warp(&totals->squared_error, mine.squared_error);
+    add_warp(&totals->squared_reference, mine.squared_reference);
+    add_warp(&totals->drift, mine.drift);
+    add_warp(&totals->fractional, mine.fractional);
     if (mine.infinite) atomicAdd(&totals->infinite, mine.infinite);
     if (mine.wrong) atomicAdd(&totals->wrong, mine.wrong), atomicMin(&totals->first_wrong, mine.first_wrong);
 }

@@ -7,6 +7,7 @@ mod compiling;
 mod knobs;
 
 use std::collections::HashSet;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -25,6 +26,8 @@ use self::knobs::draw;
 const CONTENDER: f64 = 1.03;
 /// Each try of a run-time compiled engine costs a second, so it must already be this close.
 const WORTH_COMPILING: f64 = 1.5;
+/// NVRTC holds a lock for much of its work, so more would only wait.
+const COMPILING_THREADS: usize = 4;
 /// After so many crashes on one problem, the search is not started again.
 const MOST_CRASHES: usize = 6;
 
@@ -37,8 +40,14 @@ pub struct Trial<'a> {
 
 /// Records the plans that any heuristic lists.
 pub fn listed_plans(graph: &Graph, run: &Run) -> Result<Vec<Plan>> {
-    let configs = graph.heuristics(&Heuristic::ALL)?;
-    run.record(graph, run.filter().build_on_threads(&configs, rayon::current_num_threads())?)
+    let (filter, threads) = (run.filter(), rayon::current_num_threads().min(COMPILING_THREADS));
+    let build = || {
+        // On Linux this holds for this thread and those that it starts, so a worker that times comes first.
+        rustix::process::nice(10).ok();
+        filter.build_on_threads(&graph.heuristics(&Heuristic::ALL)?, threads)
+    };
+    let built = thread::scope(|scope| scope.spawn(build).join());
+    run.record(graph, built.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)
 }
 
 /// Returns the fastest plan that is right, and how many plans were timed.

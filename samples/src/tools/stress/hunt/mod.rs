@@ -123,7 +123,7 @@ fn run(tally: &Mutex<Tally>) -> Result<()> {
         );
         result
     };
-    let jobs = args.jobs.map_or(rayon::current_num_threads().min(12), usize::from);
+    let jobs = args.jobs.map_or(rayon::current_num_threads().min(16), usize::from);
     let result = thread::scope(|scope| {
         let shares = (0..jobs).map(|_| scope.spawn(share)).collect_vec();
         show_progress(tally, length, || shares.iter().all(|share| share.is_finished()))?;
