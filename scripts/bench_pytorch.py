@@ -123,7 +123,8 @@ def pytorch_cudnn_folder() -> Path:
 def reports_in_turn(commands: list[list[str]]) -> Iterator[Json]:
     """Each lesson stops itself before its first timing. Once all have, they go on one by one."""
     started: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
-    environment = os.environ | {"CUDNN_SAMPLES_COMPANY": "stop"}
+    huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    environment = huge_pages | os.environ | {"CUDNN_SAMPLES_COMPANY": "stop"}
     try:
         for command in commands:
             output = tempfile.TemporaryFile()  # noqa: SIM115

@@ -57,8 +57,16 @@ pub fn mind_company() {
 ///
 /// The driver makes contexts one at a time, and each of a context's eight usual queues makes that slower.
 pub fn with_one_queue(command: &mut Command) -> &mut Command {
-    const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-    command.env(QUEUES, std::env::var_os(QUEUES).unwrap_or("1".into()))
+    unless_set(command, "CUDA_DEVICE_MAX_CONNECTIONS", "1")
+}
+
+/// For a child with tensors of gigabytes, which would spend much of its time on faults of small pages.
+pub fn with_huge_pages(command: &mut Command) -> &mut Command {
+    unless_set(command, "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+}
+
+fn unless_set<'a>(command: &'a mut Command, variable: &str, value: &str) -> &'a mut Command {
+    command.env(variable, std::env::var_os(variable).unwrap_or(value.into()))
 }
 
 /// Ends this process without running its libraries' destructors, which another thread may not survive.

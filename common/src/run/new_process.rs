@@ -57,5 +57,6 @@ pub fn keep_result(run: &Run, name: &str, finished: Finished) -> Result<Section>
 
 /// Runs a process that stops itself before it needs the GPU, and goes on once it has the `floor`.
 pub fn finish_in_turn(mut command: Command, floor: &Mutex<()>) -> std::io::Result<Finished> {
-    child::run_in_turn(command.env(child::COMPANY, "stop"), TIME_LIMIT, || floor.lock())
+    let command = child::with_huge_pages(&mut command).env(child::COMPANY, "stop");
+    child::run_in_turn(command, TIME_LIMIT, || floor.lock())
 }

@@ -57,7 +57,8 @@ fn the_checking_kernels_compile_for_the_oldest_gpu() {
     let nvrtc = nvrtc(&target("h100"));
     let (original, folded, fold, shift) = ([1, 3, 8, 8], [1, 16, 4, 4], [2, 2], [0, 0]);
     let fold = Folding { element_bytes: 2, original, channels_last: true, folded, fold, shift };
-    for source in [verify::kernel_source(), Kernels::source(), fold.source().unwrap()] {
+    let of_reference = verify::kernel_sources().map(|(_, source)| source);
+    for source in of_reference.chain([Kernels::source(), fold.source().unwrap()]) {
         assert!(nvrtc.compile(&source, 75).unwrap().starts_with(b"\x7fELF"));
     }
 }

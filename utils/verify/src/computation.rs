@@ -152,10 +152,9 @@ impl Computation {
             && specs.into_iter().all(|result| result.is_plain())
     }
 
-    /// Whether the GPU can evaluate it, and the host would take seconds.
+    /// Whether the GPU can evaluate it, and a core of the host would take longer than compiling for that.
     pub fn is_large(&self) -> bool {
-        let for_each_core = self.products() / rayon::current_num_threads().min(16) as f64;
-        self.suits_gpu() && (for_each_core >= 1.5e9 || self.elements() >= 1 << 26)
+        self.suits_gpu() && (self.products() >= 4e9 || self.elements() >= 1 << 26)
     }
 
     /// The most f64 values of virtual tensors that an evaluation holds at once.

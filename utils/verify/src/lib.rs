@@ -59,7 +59,7 @@ pub use accuracy::{Accuracy, Exactness, Precision, Scale};
 pub use bounds::Shortcuts;
 pub use checker::{Checker, Source};
 pub use computation::{Adjust, Computation, Hints};
-pub use device::kernel_source;
+pub use device::kernel_sources;
 pub use draw::{Draw, Draws, Fill, Tensors};
 pub use picture::svg;
 pub use rig::{Job, Launch, Rig};

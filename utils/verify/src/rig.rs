@@ -91,7 +91,7 @@ impl Rig {
             && computation.suits_gpu()
             && 8 * values + RESERVE <= gpu.free_memory()?
         {
-            self.kernels.set(Kernels::compile(gpu, nvrtc)?).ok();
+            self.kernels.set(Kernels::new(gpu, nvrtc)?).ok();
         }
         Ok(self.kernels.get().is_some())
     }

@@ -197,22 +197,20 @@ impl ProviderFlags {
     }
 }
 
-/// Compiles the reference's kernels, and ours if they are asked for. Neither is compiled again while it is kept.
+/// Compiles our kernels if they are asked for. They are not compiled again while these are kept.
 fn compile_ours<const LAYOUTS: usize>(
     run: &Run,
     providers: &[Provider],
     schedules: impl Fn(Direction, Machine) -> [gpu::Result<Schedule>; LAYOUTS],
 ) -> Result<Vec<Module>> {
-    let (gpu, nvrtc) = (run.gpu().context("there is no GPU")?.gpu(), nvrtc(run.device().cudnn())?);
-    let mut sources = vec![verify::kernel_source()];
-    if providers.contains(&Provider::Native) {
-        for direction in [Direction::Forward, Direction::Backward] {
-            for schedule in schedules(direction, Machine::of(gpu)) {
-                sources.push(schedule?.source().clone());
-            }
-        }
-    }
-    Ok(sources.iter().map(|source| Module::compile(gpu, &nvrtc, source)).try_collect()?)
+    let Some(handle) = run.gpu().filter(|_| providers.contains(&Provider::Native)) else {
+        return Ok(Vec::new());
+    };
+    let (gpu, nvrtc) = (handle.gpu(), nvrtc(handle.cudnn())?);
+    let both = [Direction::Forward, Direction::Backward].map(|it| schedules(it, Machine::of(gpu)));
+    let compile =
+        |schedule: gpu::Result<Schedule>| Module::compile(gpu, &nvrtc, schedule?.source());
+    Ok(both.into_iter().flatten().map(compile).try_collect()?)
 }
 
 fn with_gpu_alone(

@@ -98,7 +98,7 @@ fn time(
             part.push((name, whole.slice(start..start + bytes as usize)?));
         }
     }
-    let plans = tune::listed_plans(&form.graph.build(run.device())?, run)?;
+    let plans = tune::listed_plans(&form.graph.build(run.device())?, run, watch)?;
 
     // A plan is timed on the first part, and these are its packs for the others.
     let others = |pack: &VariantPack| {

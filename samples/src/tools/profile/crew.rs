@@ -3,6 +3,7 @@
 //! NVRTC hardly uses more than two cores in one process, so each worker compiles for a problem of its own.
 
 use anyhow::Result;
+use rayon::prelude::*;
 use tools::worker::{Answer, Worker};
 
 use crate::case::Case;
@@ -25,20 +26,25 @@ pub fn gather(
     if cases.len() == 1 || jobs == Some(1) {
         return Ok(vec![first]);
     }
-    // Whatever keeps it from answering is reported with the first problem.
-    let (Answer::Finished(free @ 1..), _) = first.ask::<u64>(&Question::Room, drop)? else {
-        return Ok(vec![first]);
-    };
+    let Some(free @ 1..) = room(&mut first) else { return Ok(vec![first]) };
     let bytes = |case: &Case| Some(case.task.problem().ok()?.computation().ok()?.bytes());
     let largest = cases.iter().filter_map(bytes).max().unwrap_or(0);
     let cores = rayon::current_num_threads() as u64;
     let usual = || fitting(cores, verify::host_memory::room().bytes, free, largest);
     let count = (jobs.map_or_else(usual, u64::from) as usize).min(cases.len());
 
-    let mut others = (1..count).map(|_| new()).collect::<Result<Vec<_>>>()?;
-    others.iter_mut().try_for_each(|worker| worker.post(&Question::Room))?;
-    others.retain_mut(|worker| matches!(worker.collect::<u64>(), Ok(Answer::Finished(_))));
-    Ok([first].into_iter().chain(others).collect())
+    let others = (1..count).map(|_| new()).collect::<Result<Vec<_>>>()?;
+    // A child ends with the thread that started it, and rayon's threads stay.
+    let opened = others.into_par_iter().filter_map(|mut worker| room(&mut worker).map(|_| worker));
+    Ok([first].into_iter().chain(opened.collect::<Vec<_>>()).collect())
+}
+
+/// Starts a worker if need be. Whatever keeps it from answering is reported with its next problem.
+pub fn room(worker: &mut Worker) -> Option<u64> {
+    match worker.ask(&Question::Room, drop) {
+        Ok((Answer::Finished(free), _)) => Some(free),
+        _ => None,
+    }
 }
 
 /// A problem needs many times its tensors' bytes for references and workspaces, and gets them first.

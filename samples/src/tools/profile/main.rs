@@ -41,8 +41,9 @@ use crate::args::Args;
 use crate::case::Case;
 use crate::input::Input;
 use crate::outputs::Outputs;
+use crate::result::CaseResult;
 use crate::step::Step;
-use crate::supervisor::Outcome;
+use crate::supervisor::{Outcome, Progress};
 
 fn main() -> ExitCode {
     let mut report = json!({"schema": SCHEMA, "sample": env!("CARGO_BIN_NAME"), "status": null, "reason": null, "environment": null,
@@ -118,42 +119,25 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
     )?);
     progress.enable_steady_tick(Duration::from_millis(200));
     let new_worker = || Ok(Worker::new(Worker::own_command()?, args.time_limit));
-    let (workers, ticker) =
+    let (workers, mut ticker) =
         (crew::gather(&cases, args.jobs, new_worker)?, print::Ticker::default());
     // Files are rewritten as results arrive, so that even a killed run keeps what it finished.
     let (mut saved, mut pause) = (Instant::now(), Duration::ZERO);
-    let outcome = supervisor::supervise(
-        &cases,
-        workers,
-        |so_far| progress.suspend(|| ticker.show(so_far)),
-        |outcome| {
-            progress.inc(1);
-            ticker.restart();
-            progress.suspend(|| {
-                let result = &outcome.results[outcome.results.len() - 1];
-                print::details(result, cases.len() == 1 || args.flags.all, args.flags.all);
-                if args.advise
-                    && result.status == Status::Passed
-                    && result.advice.is_empty()
-                    && result.not_tried.is_empty()
-                {
-                    say!("advice   none: no equivalent form applies to this problem");
-                }
-                // The verdict gives a lone problem's reason.
-                if let Some(reason) = result.reason.as_ref().filter(|_| cases.len() > 1) {
-                    say!("{}: {reason}", result.status);
-                }
-            });
-            if saved.elapsed() >= pause {
-                pause = 20
-                    * output::timed(|| {
-                        outputs.save(outcome, &cases, "The run has not finished.").ok()
-                    })
-                    .1;
-                saved = Instant::now();
-            }
-        },
-    )?;
+    let outcome = supervisor::supervise(&cases, workers, |news| {
+        let (case, result, outcome) = match news {
+            Progress::Partial(so_far) => return progress.suspend(|| ticker.show(so_far)),
+            Progress::Finished(case, result, outcome) => (case, result, outcome),
+        };
+        progress.inc(1);
+        ticker = print::Ticker::default();
+        progress.suspend(|| show(result, cases.len(), &args));
+        outputs.add(case, result, &outcome.environment);
+        if saved.elapsed() >= pause {
+            pause =
+                20 * output::timed(|| outputs.save(outcome, "The run has not finished.").ok()).1;
+            saved = Instant::now();
+        }
+    })?;
     progress.finish_and_clear();
     (report["environment"], report["results"]) =
         (json!(outcome.environment), json!(outcome.results));
@@ -179,11 +163,23 @@ fn run(report: &mut Value) -> Result<Option<(Status, String)>> {
         savings.iter().for_each(|saving| say!("save     {}", saving.sentence()));
         report["savings"] = json!(savings);
         report["step"] = json!(step);
-        outputs.save(&outcome, &cases, &format!("{status}: {verdict}"))?;
+        outputs.save(&outcome, &format!("{status}: {verdict}"))?;
     } else {
         outputs::withdraw(&format!("{status}: {verdict}"))?;
     }
     Ok(Some((status, verdict)))
+}
+
+fn show(result: &CaseResult, problems: usize, args: &Args) {
+    print::details(result, problems == 1 || args.flags.all, args.flags.all);
+    let has_no_form = result.advice.is_empty() && result.not_tried.is_empty();
+    if args.advise && result.status == Status::Passed && has_no_form {
+        say!("advice   none: no equivalent form applies to this problem");
+    }
+    // The verdict gives a lone problem's reason.
+    if let Some(reason) = result.reason.as_ref().filter(|_| problems > 1) {
+        say!("{}: {reason}", result.status);
+    }
 }
 
 fn verdict(outcome: &Outcome, asked: usize) -> (Status, String) {

@@ -9,6 +9,7 @@ use tools::errata_file::ErrataFile;
 
 use crate::args::Args;
 use crate::case::Case;
+use crate::result::CaseResult;
 use crate::supervisor::Outcome;
 use crate::{html, print};
 
@@ -18,8 +19,6 @@ pub struct Outputs {
     errata: Option<ErrataFile>,
     steps: Option<u64>,
     coverage: Vec<String>,
-    /// How many results the errata have been given.
-    seen: usize,
 }
 
 impl Outputs {
@@ -35,20 +34,24 @@ impl Outputs {
             .into_iter()
             .flatten()
             .try_for_each(|file| files::require_writable(file))?;
-        Ok(Outputs {
-            csv: args.csv.clone(),
-            html: args.html.clone(),
-            errata,
-            steps,
-            coverage,
-            seen: 0,
-        })
+        Ok(Outputs { csv: args.csv.clone(), html: args.html.clone(), errata, steps, coverage })
+    }
+
+    /// Gives the errata a rule for each of a result's faults.
+    pub fn add(&mut self, case: &Case, result: &CaseResult, place: &Environment) {
+        let (Some(errata), Ok(problem)) = (&mut self.errata, case.task.problem()) else { return };
+        errata.block(&result.section.plans, &result.flags, &problem.graphs(), place);
+        for form in case.task.forms() {
+            for tried in result.comparisons.iter().filter(|tried| tried.name == form.name) {
+                let graphs = std::slice::from_ref(&form.graph);
+                errata.block(&tried.section.plans, &form.problem.flags(), graphs, place);
+            }
+        }
     }
 
     pub fn save(
-        &mut self,
+        &self,
         Outcome { environment, results, .. }: &Outcome,
-        cases: &[Case],
         verdict: &str,
     ) -> Result<()> {
         if let Some(file) = &self.csv {
@@ -60,24 +63,7 @@ impl Outputs {
                 html::page(environment, results, self.steps, &self.coverage, verdict)?,
             )?;
         }
-        let Some(errata) = &mut self.errata else { return Ok(()) };
-        for (result, case) in
-            results.iter().zip(cases).skip(std::mem::replace(&mut self.seen, results.len()))
-        {
-            let (problem, _) = case.task.read()?;
-            errata.block(&result.section.plans, &result.flags, &problem.graphs(), environment);
-            for form in case.task.forms() {
-                for tried in result.comparisons.iter().filter(|tried| tried.name == form.name) {
-                    errata.block(
-                        &tried.section.plans,
-                        &form.problem.flags(),
-                        std::slice::from_ref(&form.graph),
-                        environment,
-                    );
-                }
-            }
-        }
-        errata.save()
+        self.errata.iter().try_for_each(ErrataFile::save)
     }
 }
 

@@ -1,6 +1,5 @@
 //! Results as text and as CSV.
 
-use std::cell::RefCell;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
@@ -35,21 +34,17 @@ pub fn listed(Case { task, name, count, recorded_us, origin }: &Case, defects: &
 }
 
 /// Shows a slow problem's plans as they are checked.
-pub struct Ticker(RefCell<(Instant, HashSet<String>)>);
+pub struct Ticker(Instant, HashSet<String>);
 
 impl Default for Ticker {
     fn default() -> Ticker {
-        Ticker((Instant::now(), HashSet::new()).into())
+        Ticker(Instant::now(), HashSet::new())
     }
 }
 
 impl Ticker {
-    pub fn restart(&self) {
-        self.0.swap(&Ticker::default().0);
-    }
-
-    pub fn show(&self, so_far: &CaseResult) {
-        let (started, shown) = &mut *self.0.borrow_mut();
+    pub fn show(&mut self, so_far: &CaseResult) {
+        let Ticker(started, shown) = self;
         let slow = so_far
             .section
             .plans

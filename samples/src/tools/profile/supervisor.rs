@@ -2,58 +2,105 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 use anyhow::Result;
 use common::report::json::Environment;
 use common::report::status::Status;
 use itertools::Itertools;
+use rayon::prelude::*;
 use tools::worker::{Answer, Crash, Worker};
 
 use crate::case::Case;
+use crate::crew;
 use crate::question::{Question, Turn};
-use crate::result::CaseResult;
+use crate::result::{CaseResult, Roofline};
 
 #[derive(Default)]
 pub struct Outcome {
     pub environment: Environment,
+    /// In the order of the problems.
     pub results: Vec<CaseResult>,
     /// Why the run ended before its last problem.
     pub stopped: Option<(Status, String)>,
 }
 
-/// The problems get the GPU one at a time and in order, while other workers prepare the next ones.
-///
-/// `partial` sees a result while it grows, and `finished` the outcome after each whole one.
+/// What has just become known of the problem that has the GPU.
+pub enum Progress<'a> {
+    Partial(&'a CaseResult),
+    /// The outcome already holds this result.
+    Finished(&'a Case, &'a CaseResult, &'a Outcome),
+}
+
+/// Whoever holds this has the GPU.
+struct Floor<Show> {
+    outcome: Outcome,
+    /// The number of each result's problem.
+    numbers: Vec<usize>,
+    /// By the flags of their yardsticks.
+    rooflines: HashMap<Option<String>, Roofline>,
+    show: Show,
+}
+
+/// Each worker prepares the next problem that no other has, and then waits for its turn on the GPU.
 pub fn supervise(
     cases: &[Case],
     mut workers: Vec<Worker>,
-    mut partial: impl FnMut(&CaseResult),
-    mut finished: impl FnMut(&Outcome),
+    show: impl FnMut(Progress) + Send,
 ) -> Result<Outcome> {
-    let (mut outcome, mut rooflines, count) = (Outcome::default(), HashMap::new(), workers.len());
-    let prepare = |worker: &mut Worker, index: usize| match cases.get(index) {
-        Some(case) => worker.post(&Question::Prepare(case.clone())),
-        None => Ok(()),
+    let (outcome, numbers, rooflines) = Default::default();
+    let (floor, next) =
+        (Mutex::new(Floor { outcome, numbers, rooflines, show }), AtomicUsize::new(0));
+    let (has_company, upcoming) = (workers.len() > 1, || next.fetch_add(1, Ordering::Relaxed));
+    let work = |worker: &mut Worker| -> Result<()> {
+        for number in std::iter::repeat_with(upcoming).take_while(|&number| number < cases.len()) {
+            let (prepared, _) = worker.ask(&Question::Prepare(cases[number].clone()), drop)?;
+            let mut floor = floor.lock().unwrap();
+            if floor.outcome.stopped.is_none() {
+                floor.take_turn(number, &cases[number], worker, prepared)?;
+            }
+            if floor.outcome.stopped.is_some() {
+                break;
+            }
+            // A new worker opens the GPU now, while no other is timing.
+            if has_company && !worker.is_running() {
+                crew::room(worker);
+            }
+        }
+        Ok(())
     };
-    workers.iter_mut().zip(0..).try_for_each(|(worker, index)| prepare(worker, index))?;
-    for (index, case) in cases.iter().enumerate() {
-        let worker = &mut workers[index % count];
+    thread::scope(|scope| {
+        let running = workers.iter_mut().map(|worker| scope.spawn(|| work(worker))).collect_vec();
+        running.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })?;
+    workers.into_par_iter().for_each(drop);
+    Ok(floor.into_inner().unwrap().outcome)
+}
+
+impl<Show: FnMut(Progress)> Floor<Show> {
+    fn take_turn(
+        &mut self,
+        number: usize,
+        case: &Case,
+        worker: &mut Worker,
+        prepared: Answer<()>,
+    ) -> Result<()> {
         let yardstick = case.task.yardstick().map(|problem| problem.flags());
-        let turn = |earlier| {
-            let roofline = rooflines.get(&yardstick).copied();
-            Question::Profile(Turn { case: case.clone(), earlier, roofline })
-        };
+        let roofline = self.rooflines.get(&yardstick).copied();
+        let turn = |earlier| Question::Profile(Turn { case: case.clone(), earlier, roofline });
         let (mut so_far, question) = (None, RefCell::new(turn(Vec::new())));
-        let (answer, crashes) = match worker.collect()? {
+        let (answer, crashes) = match prepared {
             Answer::Finished(()) => worker.ask(&question, |result: CaseResult| {
                 // A new worker is told what the last had found.
                 question.replace(turn(result.section.plans.clone()));
-                partial(so_far.insert(result));
+                (self.show)(Progress::Partial(so_far.insert(result)));
             })?,
             Answer::GivenUp(how) => (Answer::GivenUp(how), Vec::new()),
             Answer::Stopped(status, reason) => (Answer::Stopped(status, reason), Vec::new()),
         };
-        outcome.environment = worker.environment.clone();
+        self.outcome.environment = worker.environment.clone();
         let result = match answer {
             Answer::Finished(result) => Some(result),
             Answer::GivenUp(how) => {
@@ -61,25 +108,19 @@ pub fn supervise(
                 Some(CaseResult { status: Status::Failed, reason: Some(how), ..unfinished })
             }
             Answer::Stopped(status, reason) => {
-                outcome.stopped = Some((status, reason));
+                self.outcome.stopped = Some((status, reason));
                 so_far
             }
         };
         if let Some(result) = result {
-            rooflines.extend(result.roofline.map(|roofline| (yardstick, roofline)));
-            outcome.results.push(with_crashes(result, &crashes));
-            finished(&outcome);
+            self.rooflines.extend(result.roofline.map(|roofline| (yardstick, roofline)));
+            let place = self.numbers.partition_point(|&earlier| earlier < number);
+            self.numbers.insert(place, number);
+            self.outcome.results.insert(place, with_crashes(result, &crashes));
+            (self.show)(Progress::Finished(case, &self.outcome.results[place], &self.outcome));
         }
-        if outcome.stopped.is_some() {
-            break;
-        }
-        // A worker that has died starts again here, and that must be over before the next timing.
-        if count > 1 && !worker.is_running() && index + count < cases.len() {
-            worker.ask::<u64>(&Question::Room, drop)?;
-        }
-        prepare(worker, index + count)?;
+        Ok(())
     }
-    Ok(outcome)
 }
 
 /// Adds the plans that killed earlier workers, which the last worker left alone.
@@ -117,15 +158,16 @@ mod tests {
 
     use super::*;
 
-    /// Each worker notes its questions, and dies of preparing the problem that is named so.
+    /// The first problem is prepared only once the last has had its turn, and the second kills its worker.
     #[test]
-    fn problems_get_the_gpu_in_order_and_a_death_while_preparing_costs_only_its_own() {
+    fn a_slow_or_fatal_preparation_holds_up_no_other_problem_and_results_keep_their_order() {
         let script = r#"while read -r asked; do case $asked in
+            *Prepare*layer1*) until grep -qs layer5 turns; do sleep 0.01; done; answer=null;;
             *Prepare*fatal*) kill -SEGV $$;;
-            *Prepare*) echo '{"Finished": null}' >&0;;
-            *Room*) echo '{"Finished": 1}' >&0;;
-            *) echo "$asked" | grep -o 'layer.' >> turns; echo "{\"Finished\": $RESULT}" >&0;;
-            esac; done"#;
+            *Prepare*) answer=null;;
+            *Room*) answer=1;;
+            *) name=$(echo "$asked" | grep -o 'layer.' | tee -a turns); answer=$(echo "$RESULT" | sed "s/layer1/$name/");;
+            esac; echo "{\"Finished\": $answer}" >&0; done"#;
         let task = Task { family: "conv".into(), flags: "--input 1,1,1 --filter 1,1,1".into() };
         let cases = ["layer1", "fatal", "layer3", "layer4", "layer5"]
             .map(|name| Case { name: name.into(), ..Case::new(task.clone()) });
@@ -138,14 +180,14 @@ mod tests {
             Worker::new(shell, std::time::Duration::from_secs(60))
         };
         let Outcome { results, .. } =
-            supervise(&cases, (0..2).map(worker).collect(), |_| (), |_| ()).unwrap();
+            supervise(&cases, (0..2).map(worker).collect(), |_| ()).unwrap();
+        let names = results.iter().map(|result| &result.name);
+        assert!(names.eq(cases.iter().map(|case| &case.name)));
         let failed = results.iter().positions(|result| result.status == Status::Failed);
-        assert_eq!((results.len(), failed.collect_vec()), (5, vec![1]));
-        assert!(
-            results[1].name == "fatal" && results[1].reason.as_ref().unwrap().contains("SIGSEGV")
-        );
+        assert_eq!(failed.collect_vec(), [1]);
+        assert!(results[1].reason.as_ref().unwrap().contains("SIGSEGV"));
         let turns = std::fs::read_to_string(folder.path().join("turns")).unwrap();
-        assert_eq!(turns, "layer1\nlayer3\nlayer4\nlayer5\n");
+        assert_eq!(turns, "layer3\nlayer4\nlayer5\nlayer1\n");
     }
 
     #[test]

@@ -121,7 +121,7 @@ impl Worker<'_> {
         if self.target.handle().is_none() {
             result.engines = graph.engines()?.iter().map(plan_table::engine_json).collect();
         }
-        let plans = [run.plan_chain(&graphs)?, tune::listed_plans(&graph, run)?];
+        let plans = [run.plan_chain(&graphs)?, tune::listed_plans(&graph, run, self.watch)?];
         if run.gpu().is_some() && run.checker()?.computation.elements() <= DRAWN_AHEAD {
             run.checker()?.draw_ahead()?;
         }

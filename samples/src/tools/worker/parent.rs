@@ -54,21 +54,13 @@ pub struct Worker {
     /// How long it may be silent.
     limit: Duration,
     running: Option<(Running, BufReader<UnixStream>)>,
-    /// Whether the running one has opened the device.
-    has_started: bool,
     pub environment: Environment,
 }
 
 impl Worker {
     pub fn new(mut command: Command, limit: Duration) -> Worker {
         command.env(IS_WORKER, "1");
-        Worker {
-            command,
-            limit,
-            running: None,
-            has_started: false,
-            environment: Environment::default(),
-        }
+        Worker { command, limit, running: None, environment: Environment::default() }
     }
 
     /// This program with these arguments again, which must call [`super::serve_if_worker`].
@@ -93,8 +85,9 @@ impl Worker {
                     .map(|crash| crash.plan.clone())
                     .collect()
             };
-            self.send(&Assignment { question, quarantined: plans(false), abandoned: plans(true) })?;
-            let (answer, crash) = self.listen(&mut partial)?;
+            let assignment =
+                Assignment { question, quarantined: plans(false), abandoned: plans(true) };
+            let (answer, crash) = self.converse(&assignment, &mut partial)?;
             let is_restarted = crash.is_some() && crashes.len() < MAX_CRASHES;
             crashes.extend(crash);
             if is_restarted {
@@ -102,16 +95,6 @@ impl Worker {
             }
             return Ok((answer, crashes));
         }
-    }
-
-    /// Sets it to work on a question that runs no plan. [`Self::collect`] must come next.
-    pub fn post(&mut self, question: &impl Serialize) -> Result<()> {
-        self.send(&Assignment { question, quarantined: Vec::new(), abandoned: Vec::new() })
-    }
-
-    /// Waits for the answer to what was posted. Its time limit starts now.
-    pub fn collect<R: DeserializeOwned>(&mut self) -> Result<Answer<R>> {
-        Ok(self.listen(&mut drop)?.0)
     }
 
     pub fn is_running(&self) -> bool {
@@ -122,23 +105,18 @@ impl Worker {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(Duration::from_millis(20)))?;
         let running = Running::start(&mut self.command, OwnedFd::from(theirs).into())?;
-        self.has_started = false;
         Ok((running, BufReader::new(ours)))
     }
 
-    fn send(&mut self, assignment: &impl Serialize) -> Result<()> {
-        let (process, line) = self.running.take().map_or_else(|| self.start(), Ok)?;
-        // A worker that has already died is found out by listening.
-        line.get_ref().write_all(format!("{}\n", serde_json::json!(assignment)).as_bytes()).ok();
-        self.running = Some((process, line));
-        Ok(())
-    }
-
-    fn listen<R: DeserializeOwned>(
+    fn converse<R: DeserializeOwned>(
         &mut self,
+        assignment: &impl Serialize,
         partial: &mut impl FnMut(R),
     ) -> Result<(Answer<R>, Option<Crash>)> {
-        let (mut process, mut line_in) = self.running.take().context("nothing was asked")?;
+        let mut has_started = self.running.is_some();
+        let (mut process, mut line_in) = self.running.take().map_or_else(|| self.start(), Ok)?;
+        // A worker that has already died is found out below.
+        line_in.get_ref().write_all(format!("{}\n", serde_json::json!(assignment)).as_bytes()).ok();
         let (mut line, mut heard, mut suspect, mut limit) =
             (Vec::new(), Instant::now(), None, self.limit);
         let ending = loop {
@@ -149,7 +127,7 @@ impl Worker {
                 let event = serde_json::from_slice(&std::mem::take(&mut line));
                 match event.context("the worker's message is unreadable")? {
                     Event::Opened(environment) => {
-                        (self.environment, self.has_started) = (environment, true)
+                        (self.environment, has_started) = (environment, true)
                     }
                     Event::Trying(plan) => (suspect, limit) = (plan, self.limit),
                     Event::Patience(patience) => limit = patience.min(self.limit),
@@ -178,7 +156,7 @@ impl Worker {
                 return Ok((Answer::Stopped(Status::Unavailable, "interrupted".into()), None));
             }
             // Until it has opened the device, it has asked cuDNN for nothing.
-            Ending::TimedOut(limit) if !self.has_started && suspect.is_none() => {
+            Ending::TimedOut(limit) if !has_started && suspect.is_none() => {
                 let reason = format!(
                     "a worker did not start within the --time-limit of {limit:?}, so nothing was tested"
                 );

@@ -3,14 +3,19 @@
 //! The builder has tested that an operation's sizes fit each other, and the kernels rely on that.
 
 mod attention;
+mod source;
 mod view;
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 pub use attention::Attending;
 use cudnn::{ConvPass, DataType, Result, TensorSpec};
-use gpu::{Argument, Buffer, Gpu, Launch, Module, Nvrtc, Source};
+use gpu::{Argument, Buffer, Gpu, Kernel, Launch, Module, Nvrtc};
 use itertools::Itertools;
+pub use source::kernel_sources;
 pub use view::View;
 
 use crate::bounds::Bounds;
@@ -23,22 +28,27 @@ const THREADS: u64 = 1 << 18;
 /// A summary is read back from each thread, so it has fewer.
 const SUMMARISING: u64 = 1 << 15;
 
-/// The CUDA source of the reference's kernels, which compiles without a GPU.
-pub fn kernel_source() -> Source {
-    let parts =
-        [crate::functions::CUDA_FORMULAS, include_str!("kernels.cu"), include_str!("attention.cu")];
-    Source { text: parts.concat(), options: Vec::new() }
-}
-
 #[derive(Clone)]
 pub struct Kernels {
     pub gpu: Gpu,
-    module: Module,
+    nvrtc: Nvrtc,
+    compiled: Rc<RefCell<HashMap<&'static str, Kernel>>>,
 }
 
 impl Kernels {
-    pub fn compile(gpu: &Gpu, nvrtc: &Nvrtc) -> Result<Kernels> {
-        Ok(Kernels { gpu: gpu.clone(), module: Module::compile(gpu, nvrtc, &kernel_source())? })
+    /// Compiles the one kernel that every check needs, so that a broken compiler is blamed on no plan.
+    pub fn new(gpu: &Gpu, nvrtc: &Nvrtc) -> Result<Kernels> {
+        let kernels = Kernels { gpu: gpu.clone(), nvrtc: nvrtc.clone(), compiled: Rc::default() };
+        kernels.kernel("compare").map(|_| kernels)
+    }
+
+    fn kernel(&self, name: &'static str) -> Result<Kernel> {
+        if let Some(kernel) = self.compiled.borrow().get(name) {
+            return Ok(kernel.clone());
+        }
+        let (_, source) = kernel_sources().find(|(its, _)| *its == name).expect("each has a file");
+        let kernel = Module::compile(&self.gpu, &self.nvrtc, &source)?.kernel(name)?;
+        Ok(self.compiled.borrow_mut().entry(name).or_insert(kernel).clone())
     }
 
     /// Logical values as f64, with these sizes and strides.
@@ -211,7 +221,7 @@ impl Kernels {
     /// A kernel's first argument is a struct of its `views` and the `rest`.
     fn launch(
         &self,
-        name: &str,
+        name: &'static str,
         threads: u64,
         views: &[Option<&View>],
         rest: &[u64],
@@ -229,7 +239,7 @@ impl Kernels {
         // SAFETY: each kernel keeps to its views' sizes and strides, which their buffers hold, and writes only
         // f64 results. The methods above give it the struct and the arguments that it declares.
         Ok(unsafe {
-            self.module.kernel(name)?.launch(size, &[&[(&description).into()], arguments].concat())
+            self.kernel(name)?.launch(size, &[&[(&description).into()], arguments].concat())
         }?)
     }
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use common::lesson::Run;
 use common::report::status::Outcome;
-use cudnn::{Engine, Graph, Heuristic, Plan, PlanTag, Sampling, VariantPack};
+use cudnn::{Candidates, Engine, Graph, Heuristic, Plan, PlanTag, Sampling, VariantPack};
 use gpu::Buffer;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -28,6 +28,8 @@ const CONTENDER: f64 = 1.03;
 const WORTH_COMPILING: f64 = 1.5;
 /// NVRTC holds a lock for much of its work, so more would only wait.
 const COMPILING_THREADS: usize = 4;
+/// The time limit starts afresh after so many, since on busy cores a long list may take longer than that.
+const BUILT_IN_ONE_STEP: usize = 16;
 /// After so many crashes on one problem, the search is not started again.
 const MOST_CRASHES: usize = 6;
 
@@ -39,12 +41,17 @@ pub struct Trial<'a> {
 }
 
 /// Records the plans that any heuristic lists.
-pub fn listed_plans(graph: &Graph, run: &Run) -> Result<Vec<Plan>> {
+pub fn listed_plans(graph: &Graph, run: &Run, watch: &Watch) -> Result<Vec<Plan>> {
     let (filter, threads) = (run.filter(), rayon::current_num_threads().min(COMPILING_THREADS));
     let build = || {
         // On Linux this holds for this thread and those that it starts, so a worker that times comes first.
         rustix::process::nice(10).ok();
-        filter.build_on_threads(&graph.heuristics(&Heuristic::ALL)?, threads)
+        let mut built = Candidates::default();
+        for configs in graph.heuristics(&Heuristic::ALL)?.chunks(BUILT_IN_ONE_STEP) {
+            built.0.extend(filter.build_on_threads(configs, threads)?.0);
+            watch.show_life()?;
+        }
+        anyhow::Ok(built)
     };
     let built = thread::scope(|scope| scope.spawn(build).join());
     run.record(graph, built.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)

@@ -1,4 +1,4 @@
-// Attention's softmax in f64, between the products that attention.rs asks `multiply` for. This follows kernels.cu.
+// Attention's softmax in f64, between the products that attention.rs asks `multiply` for.
 
 // A view that is not in use has no data. `products` holds q·kᵀ and `d_used` dO·vᵀ, for a band of queries and keys.
 struct Softmax {
@@ -68,14 +68,5 @@ extern "C" __global__ void softmax(const Softmax* problem, const i64* seen, u64*
         // The bits of a magnitude are in the order of its value.
         largest = over_warp(largest, greater);
         if (lane == 0) atomicMax(peak, (u64)__double_as_longlong(largest));
-    }
-}
-
-// Marks all of a view of four axes.
-extern "C" __global__ void undefine(const View* tensor, i64 count) {
-    EACH_INDEX(index, count) {
-        i64 place = 0, rest = index;
-        for (int axis = 0; axis < 4; rest /= tensor->size[axis++]) place += rest % tensor->size[axis] * tensor->stride[axis];
-        result(*tensor, place) = __longlong_as_double(UNDEFINED);
     }
 }
