@@ -6,6 +6,7 @@ mod fold;
 mod gradients;
 mod on_gpu;
 mod planted;
+mod strides;
 mod verdicts;
 
 #[allow(dead_code)]

@@ -15,7 +15,8 @@ use crate::support::{Run, Sandbox, in_parallel, root, run};
 
 const UNEVEN: &str = "--op wgrad --input 8,32,56,56 --filter 64,32,3,3 --post-pad 1 --stride 2 --dtype f32 --layout nchw";
 /// Their engines do not answer for a device profile.
-const ONLY_ON_A_GPU: [&str; 4] = [
+const ONLY_ON_A_GPU: [&str; 5] = [
+    "fprop-long-stride",
     "dgrad-uneven-padding",
     "dgrad-transposed-part-tile",
     "wgrad-long-stride",
@@ -155,6 +156,22 @@ fn on_gpu_a_filter_that_needs_the_end_padding_is_ranked_without_a_crash() {
     for op in ["fprop", "dgrad", "wgrad"] {
         run(&format!("cudnn_stress --op {op} {problem} --avoid-defects")).is("passed");
     }
+}
+
+#[test]
+#[ignore = "needs cuDNN"]
+fn a_long_stride_loses_two_engines_only_where_it_is_fused_or_in_fp8() {
+    let blocked = |command: &str, flags: &str| {
+        let shape = "--input 2,16,20,20 --filter 16,16,1,1 --layout nhwc --device h100";
+        let ran = run(&format!("{command} {shape} {flags}")).is("planned");
+        let plans = ran.list("plans").iter().filter(|plan| plan["defect"] == "fprop-long-stride");
+        plans.filter_map(|plan| plan["engine"].as_u64()).sorted().dedup().collect_vec()
+    };
+    let (fused, plain) = ("run_fused_epilogues --activation gelu", "cudnn_stress --avoid-defects");
+    assert_eq!(blocked(fused, "--stride 1,9 --dtype bf16"), [2, 4]);
+    assert_eq!(blocked(plain, "--stride 9,1 --dtype f8"), [2, 4]);
+    assert!(blocked(fused, "--stride 8").is_empty());
+    assert!(blocked(plain, "--stride 9 --dtype f32").is_empty());
 }
 
 #[test]

@@ -55,6 +55,18 @@ const OTHERS: &[Defect] = &[
         ..USUAL
     },
     Defect {
+        id: "fprop-long-stride",
+        symptom: Symptom::Wrong,
+        description: "A convolution in FP8, or with a fused activation such as GELU, is wrong on two run-time compiled engines when a stride is over 8. One of them can be the heuristics' first choice for a vision transformer's patch embedding.",
+        remedy: "Take another engine's plan from the list.",
+        seen: &[hopper(91400, &[2, 4]), hopper(91900, &[2, 4])],
+        reproducer: Some(
+            "--input 2,16,20,20 --filter 16,16,1,1 --stride 1,9 --dtype f8 --layout nhwc --engine 4",
+        ),
+        condition: |graph| is_fused_or_fp8_fprop(graph) && longest_stride(graph) > 8,
+        ..USUAL
+    },
+    Defect {
         id: "dgrad-flipped-stride-gaps",
         symptom: Symptom::Wrong,
         description: "A strided data gradient with a flipped filter can leave elements unwritten that no tap reaches, and that should be zero. It was seen where both the stride and the padding exceed the filter.",
