@@ -11,7 +11,6 @@ They are checked side by side and timed in turn. A pattern after the flag picks 
 With --advise our time is the best of the plans and the equivalent forms, conversions included.
 Convolutions are f16 and channels last. Both sides use PyTorch's cuDNN, GPU 0 and random data. They
 replay a CUDA graph of about 300 µs between CUDA events, rest every 15 ms, and take the median.
-The ResNet cases take about two minutes, and benchmarks/models.txt about three with --tune 0.
 It needs a PyTorch with `CUDAGraph.raw_cuda_graph_exec`, such as 2.11.
 The profiler's progress goes to stderr, and the table to stdout.
 """
