@@ -95,6 +95,11 @@ impl DataType {
         self.bits().div_ceil(8)
     }
 
+    /// Whether it is one of the two FP8 types that hold values, and not a block's scale.
+    pub fn is_fp8(self) -> bool {
+        matches!(self, DataType::F8E4M3 | DataType::F8E5M2)
+    }
+
     /// Whether it is a floating-point type of 16 bits or more.
     pub(crate) fn is_wide_float(self) -> bool {
         matches!(self, DataType::F64 | DataType::F32 | DataType::F16 | DataType::Bf16)

@@ -164,7 +164,7 @@ impl Expectation {
             (true, 2.0 * math * terms.sqrt()),
             // Tensor cores truncate as they add, so their error grows in a straight line.
             (on_tensor_cores, (math * terms / 16.0).min(MOST_TRUNCATION)),
-            (matches!(operands, DataType::F8E4M3 | DataType::F8E5M2), 1.0 / 8192.0 * terms.sqrt()),
+            (operands.is_fp8(), 1.0 / 8192.0 * terms.sqrt()),
             (shortcuts.tensor_cores && operands == DataType::F32, 1.5e-3),
             (shortcuts.transform, (16.0 * narrow).clamp(1024.0 * math, 1.0 / 16.0)),
             // Winograd's tiles for 5×5 filters lose this much, and may have no note at all.

@@ -2,9 +2,7 @@
 
 use itertools::izip;
 
-use crate::{
-    Attention, DataType, GraphBuilder, KnobType, Layout, Mask, PlanTag, TensorInfo, TensorSpec,
-};
+use crate::{Attention, GraphBuilder, KnobType, Layout, Mask, PlanTag, TensorInfo, TensorSpec};
 
 pub(super) fn is_padded_unevenly(graph: &GraphBuilder) -> bool {
     graph.padding().is_some_and(|[before, after]| before != after)
@@ -37,10 +35,10 @@ pub(super) fn transposes_part_of_a_tile(graph: &GraphBuilder) -> bool {
 
 /// These go to the engines that fuse, whose numbers mean other engines for a plain convolution.
 pub(super) fn is_fused_or_fp8_fprop(graph: &GraphBuilder) -> bool {
-    let is_fp8 = |x: &TensorInfo| matches!(x.spec.dtype(), DataType::F8E4M3 | DataType::F8E5M2);
     let tag = graph.tag();
     tag.contains("ConvFwd")
-        && (tag != "ConvFwd" || graph.first_convolution().is_some_and(|[x, ..]| is_fp8(x)))
+        && (tag != "ConvFwd"
+            || graph.first_convolution().is_some_and(|[x, ..]| x.spec.dtype().is_fp8()))
 }
 
 pub(super) fn longest_stride(graph: &GraphBuilder) -> u64 {

@@ -240,8 +240,7 @@ impl Operation for Convolution {
         };
         let (a, b) = (first.dtype(), second.dtype());
         let is_computed = inputs.iter().any(|input| input.role == TensorRole::Virtual);
-        let is_fp8 = |dtype| matches!(dtype, DataType::F8E4M3 | DataType::F8E5M2);
-        let may_mix = (is_fp8(a) && is_fp8(b)) || (a, b) == (DataType::U8, DataType::I8);
+        let may_mix = (a.is_fp8() && b.is_fp8()) || (a, b) == (DataType::U8, DataType::I8);
         require!(a == b || is_computed || may_mix, "a convolution cannot mix {a:?} and {b:?}");
         Ok(vec![Inferred::from(inputs, &dims)])
     }
