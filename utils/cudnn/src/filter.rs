@@ -26,7 +26,7 @@ pub struct PlanFilter {
     only_offers: bool,
     max_workspace: Option<u64>,
     errata: Errata,
-    /// The answers of `has_precompiled`, which cost a call of the heuristics each.
+    /// The answers of `has_precompiled`, each of which builds a plan.
     precompiled: Arc<Mutex<HashMap<String, bool>>>,
 }
 

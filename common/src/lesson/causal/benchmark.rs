@@ -1,6 +1,6 @@
 //! `--bench`: the shapes that the causal kernels are measured on.
 //!
-//! A process compiles one kernel at a time, so each row gets a process of its own. They
+//! Threads of one process hardly compile at once, so each row gets a process of its own. They
 //! compile side by side, and then take the GPU in turn.
 
 use std::sync::Mutex;
